@@ -1,0 +1,124 @@
+"""Agreement outside the collectives, through the key-value store that started the processes.
+
+A collective needs every process to know beforehand that it is coming. These are the cases where one does not:
+a request to stop, and a call that only some processes make. Until then, nothing is sent.
+"""
+
+import threading
+import time
+import uuid
+import warnings
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_dopt._comm.transport import Transport
+
+_FOREVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
+_SECONDS_BEFORE_NOTICE = 20
+
+
+class Meeting:
+    """The keys of one run."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.store: Any = None
+        self._calls = 0
+        if transport.size > 1:
+            prefix = transport.from_first(f"lightning_dopt/{uuid.uuid4().hex}")
+            self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+    def absent(self, purpose: str) -> list[int]:
+        """Wait for every process to call this too. Returns those that did not.
+
+        It gives up at half the timeout, so that its error comes before that of the processes waiting for this one.
+        """
+        transport, missing = self.transport, list(self.transport.world)
+        if transport.alone():
+            return []
+        self._calls += 1
+        began, noticed = time.monotonic(), False
+        with suppress(RuntimeError):  # the store went with its process
+            self.store.set(f"call/{self._calls}/{transport.rank}", "")
+            while missing := [rank for rank in missing if not self.store.check([f"call/{self._calls}/{rank}"])]:
+                waited = time.monotonic() - began
+                if waited > transport.timeout.total_seconds() / 2 or self.store.check([f"gone/{missing[0]}"]):
+                    break
+                if waited > _SECONDS_BEFORE_NOTICE and not noticed:
+                    noticed = True
+                    warnings.warn(f"Still waiting for processes {missing} to call {purpose}.", stacklevel=2)
+                time.sleep(min(0.001 + waited / 10, 0.2))
+        return [rank for rank in missing if rank != transport.rank]
+
+    def leave(self) -> None:
+        """Tell the others not to wait for this process."""
+        if self.store is not None:
+            with suppress(RuntimeError):
+                self.store.set(f"gone/{self.transport.rank}", "")
+
+
+class StopVote:
+    """Lets any process stop all of them at one point, though they are not in step.
+
+    All processes pass the same sequence of gates. One that wishes to stop wakes a thread in each process, which
+    bids the next gate that its process has not passed. A process waits at its bid until all bids are in, and
+    everyone stops at the highest. So a wish that all have at the same gate is granted at that gate.
+    """
+
+    def __init__(self, meeting: Meeting) -> None:
+        self._store, self._transport = meeting.store, meeting.transport
+        self._lock = threading.Lock()
+        self._next_gate = 0
+        self._bid: int | None = None
+        self._decision: tuple[int, int] | None = None
+        self._thread: threading.Thread | None = None
+        if self._store is not None:
+            # A connection of its own, since a waiting connection serves nobody else.
+            self._thread = threading.Thread(target=self._listen, args=[self._store.clone()], daemon=True)
+            self._thread.name = "lightning_dopt-stop"
+            self._thread.start()
+
+    def _listen(self, store: Any) -> None:
+        with suppress(RuntimeError):  # a lost peer is reported by the next exchange
+            store.wait([f"wake/{self._transport.rank}"], _FOREVER)
+            with self._lock:
+                self._place_bid(store, 0)
+
+    def _place_bid(self, store: Any, reason: int) -> None:
+        if self._bid is None:
+            self._bid = self._next_gate
+            store.set(f"bid/{self._transport.rank}", f"{self._bid} {reason}")
+
+    def gate(self, reason: int) -> int:
+        """Pass a gate, wishing to stop if ``reason`` is positive. Returns the reason to stop here, or 0."""
+        if self._store is None:
+            return reason
+        transport = self._transport
+        with self._lock:
+            if reason and self._bid is None:
+                with transport.guard():
+                    self._place_bid(self._store, reason)
+                    for rank in transport.world:
+                        self._store.set(f"wake/{rank}", "")
+            gate = self._next_gate
+            self._next_gate += 1
+            if self._bid is None:
+                return 0
+        if self._decision is None:
+            bids = []
+            for rank in transport.world:
+                with transport.guard(rank):
+                    self._store.wait([f"bid/{rank}"], transport.timeout)
+                    bids.append([int(word) for word in self._store.get(f"bid/{rank}").split()])
+            self._decision = max(bid[0] for bid in bids), max(bid[1] for bid in bids)
+        return self._decision[1] if gate >= self._decision[0] else 0
+
+    def close(self) -> None:
+        if self._thread is not None:
+            with suppress(RuntimeError):
+                self._store.set(f"wake/{self._transport.rank}", "")
+            self._thread.join(timeout=2)
+            self._thread = None

@@ -1,0 +1,128 @@
+"""Arbitrary state as tensors and plain values, which ``torch.load(weights_only=True)`` accepts."""
+
+import enum
+import pathlib
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+_TAG = "__dopt__"
+
+
+class NotPlainError(TypeError):
+    """The value has no plain form."""
+
+
+def encode(value: Any, device: torch.device = CPU, depth: int = 0) -> Any:
+    """A copy of ``value`` on the host. ``device`` is where its tensors are expected to be."""
+    if depth > 32:
+        raise NotPlainError("it refers to itself")
+    kind = type(value)
+
+    def inner(item: Any) -> Any:
+        return encode(item, device, depth + 1)
+
+    if value is None or kind in (bool, int, float, complex, str, bytes, torch.dtype, torch.Size):
+        return value
+    if isinstance(value, Tensor):
+        tensor = value.detach().to(CPU, copy=True).as_subclass(Tensor)
+        return {_TAG: "host", "value": tensor} if value.device == CPU != device else tensor
+    if kind in (list, tuple):
+        return kind(map(inner, value))
+    if kind is dict:
+        if not all(isinstance(key, int | str | tuple) for key in value):
+            raise NotPlainError("its keys are not numbers or strings")
+        return {key: inner(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        shape = None if isinstance(value, np.generic) else value.shape
+        return {_TAG: "numpy", "value": raw, "dtype": value.dtype.str, "shape": shape}
+    record = {"class": f"{kind.__module__}:{kind.__qualname__}"}
+    if isinstance(value, enum.Enum):
+        return {_TAG: "call", **record, "value": inner(value.value)}
+    if isinstance(value, pathlib.PurePath):
+        return {_TAG: "call", **record, "value": str(value)}
+    if kind in (set, frozenset):
+        return {_TAG: "call", **record, "value": inner(list(value))}
+    if isinstance(value, tuple):
+        return {_TAG: "tuple", **record, "value": inner(tuple(value))}
+    if isinstance(value, dict):
+        return {_TAG: "dict", **record, "value": inner(dict(value))}
+    # Only objects whose whole state is in their attributes: anything else would need its own code run.
+    ordinary = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
+    if ordinary and not callable(value) and not hasattr(kind, "__setstate__"):
+        slots = [slot for cls in kind.__mro__ for slot in getattr(cls, "__slots__", ()) if not slot.startswith("__")]
+        fields = {slot: getattr(value, slot) for slot in slots if hasattr(value, slot)}
+        return {_TAG: "object", **record, "value": inner(fields | getattr(value, "__dict__", {}))}
+    raise NotPlainError(f"{kind.__name__} has no form in tensors and plain values")
+
+
+def decode(value: Any, device: torch.device = CPU) -> Any:
+    """The inverse of :func:`encode`. It imports nothing, and runs no constructor of the user's."""
+    if isinstance(value, Tensor):
+        return value.to(device, copy=True)
+    if type(value) in (list, tuple):
+        return type(value)(decode(item, device) for item in value)
+    if not isinstance(value, dict):
+        return value
+    tag = value.get(_TAG)
+    if tag is None:
+        return {key: decode(item, device) for key, item in value.items()}
+    if tag == "host":
+        return value["value"].clone()
+    if tag == "numpy":
+        array = np.frombuffer(value["value"].numpy().tobytes(), value["dtype"]).copy()
+        return array[0] if value["shape"] is None else array.reshape(value["shape"])
+    kind, content = _loaded_class(value["class"]), decode(value["value"], device)
+    if tag == "call" and issubclass(kind, enum.Enum | pathlib.PurePath | set | frozenset):
+        return kind(content)
+    if tag == "tuple":
+        return tuple.__new__(kind, content)
+    if tag == "dict":
+        mapping: Any = dict.__new__(kind)
+        for key, item in content.items():
+            mapping[key] = item
+        return mapping
+    instance = object.__new__(kind)
+    for key, item in content.items():
+        object.__setattr__(instance, key, item)
+    return instance
+
+
+def _loaded_class(name: str) -> Any:
+    pending, seen = [object], set()
+    while pending:
+        kind = pending.pop()
+        # A spawned process knows the script as __mp_main__.
+        if f"{kind.__module__}:{kind.__qualname__}".replace("__mp_", "__") == name.replace("__mp_", "__"):
+            return kind
+        fresh = [sub for sub in type.__subclasses__(kind) if id(sub) not in seen]
+        seen.update(map(id, fresh))
+        pending += fresh
+    raise ValueError(f"The saved state holds an object of class {name}. Import or define that class first.")
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a plain value, with their paths."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{path}/{key}")
+    else:
+        yield path, value
+
+
+def checksum(value: Any) -> int:
+    """A CRC of the contents of a plain value."""
+    total = 0
+    for _, leaf in leaves(value):
+        if isinstance(leaf, Tensor):
+            dense = leaf.detach().to_dense().cpu().contiguous().reshape(-1).clone(memory_format=torch.contiguous_format)
+            total = zlib.crc32(dense.view(torch.uint8).numpy().data if dense.numel() else b"", total)
+        else:
+            total = zlib.crc32(repr(leaf).encode(), total)
+    return total

@@ -1,0 +1,67 @@
+"""Random streams named by (seed, purpose, position), so that there is no random state to save."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+
+
+class Stream(IntEnum):
+    """What a stream is for. The values are part of every saved run: never renumber them."""
+
+    STEP = 1
+    FETCH = 2
+    TRANSFER = 3
+    BATCH_END = 4
+    HOOKS = 5
+    SAMPLER = 6
+    SHARD = 7
+    PARTITION = 8
+    PERMUTATION = 9
+    EXCHANGE = 10
+    COHORT = 11
+    DIRECTION = 12
+    MEMORY = 13
+    REPLAY = 14
+    PROBE = 15
+
+
+def derive(seed: int, *keys: int) -> int:
+    """A 63-bit seed that depends on every bit of its arguments (SplitMix64's finaliser, chained)."""
+    state = 0
+    for key in (seed, *keys):
+        state = (state + key + 0x9E3779B97F4A7C15) & _MASK
+        state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+        state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _MASK
+        state ^= state >> 31
+    return state >> 1
+
+
+def numpy_generator(seed: int, *keys: int) -> np.random.Generator:
+    return np.random.default_rng(derive(seed, *keys))
+
+
+def seed_globals(seed: int, device: torch.device | None = None) -> None:
+    """Seed torch, NumPy and Python. ``torch.manual_seed`` visits every backend, and is 40 times slower."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed & 0xFFFFFFFF)  # noqa: NPY002 - users' code draws from the legacy stream
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+@contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Put the global random streams back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002

@@ -1,0 +1,315 @@
+"""Mixing graphs for gossip.
+
+Row k of a mixing matrix holds what worker k takes from each worker; rows and columns sum to one.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dopt import _arguments
+
+__all__ = [
+    "Base2",
+    "Complete",
+    "Exponential",
+    "Matrices",
+    "Meshgrid",
+    "OnePeer",
+    "Ring",
+    "Star",
+    "Topology",
+    "Torus",
+]
+
+_Edge = tuple[int, int, float]
+_LONGEST_GUESSED_CYCLE = 32
+
+
+class Topology(ABC):
+    """A graph, or a sequence of graphs. Subclass it and write :meth:`matrix`."""
+
+    @abstractmethod
+    def matrix(self, workers: int, exchange: int = 0) -> Tensor:
+        """The mixing matrix of the given exchange, counted from 0. It must depend on its arguments alone."""
+
+    def cycle(self, workers: int) -> int:
+        """The number of exchanges after which the graphs repeat. By default it is found by trial, up to 32."""
+        matrices = [self._sparse(workers, t) for t in range(2 * _LONGEST_GUESSED_CYCLE)]
+        for length in range(1, _LONGEST_GUESSED_CYCLE):
+            if all((a != b).nnz == 0 for a, b in zip(matrices, matrices[length:], strict=False)):
+                return length
+        return _LONGEST_GUESSED_CYCLE
+
+    def spectral_gap(self, workers: int) -> float:
+        """One minus the second singular value, per exchange over one cycle."""
+        length = self.cycle(workers)
+        deviation = np.eye(workers) - 1 / workers
+        for exchange in range(length):
+            deviation = self._sparse(workers, exchange) @ deviation
+        contraction = float(np.linalg.norm(deviation, 2))
+        # The root would blow rounding errors up into a visible figure.
+        return 1.0 if contraction < 1e-13 else max(0.0, 1 - contraction ** (1 / length))
+
+    def _sparse(self, workers: int, exchange: int) -> sparse.csr_array:
+        name = f"The matrix of {type(self).__name__} for exchange {exchange}"
+        return _sized(_balanced(self.matrix(workers, exchange), name), workers, name)
+
+    def _check(self, workers: int) -> None:
+        _check_connected([self._sparse(workers, t) for t in range(self.cycle(workers))])
+
+    def __repr__(self) -> str:
+        return next((name for name, kind in _NAMED.items() if kind is type(self)), type(self).__name__)
+
+
+class _Graph(Topology):
+    """A graph given by its edges, so that thousands of workers need no dense matrix."""
+
+    @abstractmethod
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        """(taker, giver, weight). Weights of coinciding edges add up, and the rest stays on self."""
+
+    def _from_edges(self, workers: int, exchange: int) -> sparse.csr_array:
+        workers, exchange = _arguments.count("workers", workers), _arguments.count("exchange", exchange, 0)
+        edges = np.array([edge for edge in self._edges(workers, exchange) if edge[0] != edge[1]]).reshape(-1, 3)
+        others = sparse.csr_array((edges[:, 2], edges[:, :2].T.astype(int)), shape=(workers, workers))
+        return sparse.csr_array(others + sparse.diags_array(1 - others.sum(axis=1)))
+
+    @override
+    def matrix(self, workers: int, exchange: int = 0) -> Tensor:
+        return torch.from_numpy(self._from_edges(workers, exchange).toarray())
+
+    @override
+    def cycle(self, workers: int) -> int:
+        return self._cycle(workers) if self._is_stock() else super().cycle(workers)
+
+    @override
+    def _sparse(self, workers: int, exchange: int) -> sparse.csr_array:
+        return self._from_edges(workers, exchange) if self._is_stock() else super()._sparse(workers, exchange)
+
+    def _cycle(self, n: int) -> int:
+        return 1
+
+    def _is_stock(self) -> bool:
+        return type(self).matrix is _Graph.matrix
+
+
+class Ring(_Graph):
+    """A third on self and on each of k ± 1."""
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        return ((k, (k + side) % n, 1 / 3) for k in range(n) for side in (-1, 1))
+
+
+def _grid_neighbours(n: int, wrap: bool) -> list[list[int]]:
+    rows = max(r for r in range(1, math.isqrt(n) + 1) if n % r == 0)
+    columns = n // rows
+    return [
+        [
+            r % rows * columns + c % columns
+            for r, c in ((row - 1, column), (row + 1, column), (row, column - 1), (row, column + 1))
+            if wrap or (0 <= r < rows and 0 <= c < columns)
+        ]
+        for row in range(rows)
+        for column in range(columns)
+    ]
+
+
+class Meshgrid(_Graph):
+    """The squarest grid, without wrap-around. An edge weighs 1 / (1 + the larger degree)."""
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        near = _grid_neighbours(n, wrap=False)
+        return ((k, j, 1 / (1 + max(len(near[k]), len(near[j])))) for k in range(n) for j in near[k])
+
+
+class Torus(_Graph):
+    """The squarest grid, with wrap-around: a fifth on self and on each of four neighbours."""
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        return ((k, j, 1 / 5) for k, near in enumerate(_grid_neighbours(n, wrap=True)) for j in near)
+
+
+class Exponential(_Graph):
+    """Equal weights on self and on k + 2^i for every 2^i < n."""
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        hops = (n - 1).bit_length()
+        return ((k, (k + 2**i) % n, 1 / (hops + 1)) for k in range(n) for i in range(hops))
+
+
+class Star(_Graph):
+    """1/n on each edge to worker 0."""
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        return (edge for k in range(1, n) for edge in _pair(0, k, 1 / n))
+
+
+class Complete(_Graph):
+    """1/n everywhere. It runs as an all-reduce."""
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        return ((k, j, 1 / n) for k in range(n) for j in range(n))
+
+
+class OnePeer(_Graph):
+    """Exchange t takes a half from k + 2^(t mod ⌈log₂ n⌉). One cycle gives the exact mean if n is a power of two."""
+
+    @override
+    def _cycle(self, n: int) -> int:
+        return max(1, (n - 1).bit_length())
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        return ((k, (k + 2 ** (exchange % self._cycle(n))) % n, 1 / 2) for k in range(n))
+
+
+class Base2(_Graph):
+    """One partner per exchange, and the exact mean after one cycle for any n (Takezawa et al. 2023)."""
+
+    @override
+    def _cycle(self, n: int) -> int:
+        return len(self._schedule(n))
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        schedule = self._schedule(n)
+        return schedule[exchange % len(schedule)]
+
+    @staticmethod
+    def _schedule(n: int) -> list[list[_Edge]]:
+        depth = n.bit_length() - 1
+        schedule: list[list[_Edge]] = [[] for _ in range(2 * depth + 1)]
+
+        def average(start: int, bits: int, when: int) -> None:
+            for bit in range(bits):
+                schedule[when + bit] += [(start + i, start + (i ^ 1 << bit), 1 / 2) for i in range(2**bits)]
+
+        start = 0
+        for turn, bits in enumerate(bit for bit in range(depth, -1, -1) if n >> bit & 1):
+            size = 2**bits
+            average(start, bits, 0)
+            if rest := n - start - size:
+                for i in range(rest):
+                    schedule[depth + turn] += _pair(start + i, start + size + i, size / (size + rest))
+                average(start, bits, depth + turn + 1)
+            start += size
+        return [edges for edges in schedule if edges] or [[]]
+
+
+def _pair(a: int, b: int, weight: float) -> list[_Edge]:
+    return [(a, b, weight), (b, a, weight)]
+
+
+class Matrices(Topology):
+    """Given matrices, used in turn. Sums within 0.01 of one are rebalanced."""
+
+    def __init__(self, matrices: list[list[list[float]]]) -> None:
+        if len(matrices) == 0:
+            raise ValueError("`topology` is an empty list.")
+        names = [f"Mixing matrix {i}" for i in range(len(matrices))] if len(matrices) > 1 else ["The mixing matrix"]
+        balanced = [_balanced(matrix, name) for matrix, name in zip(matrices, names, strict=True)]
+        self._matrices = [_sized(matrix, len(balanced[0]), name) for matrix, name in zip(balanced, names, strict=True)]
+        _check_connected(self._matrices)
+
+    @override
+    def matrix(self, workers: int, exchange: int = 0) -> Tensor:
+        return _tensor(self._matrices[exchange % len(self._matrices)], workers)
+
+    @override
+    def cycle(self, workers: int) -> int:
+        return len(self._matrices)
+
+
+def _tensor(matrix: sparse.csr_array, workers: int) -> Tensor:
+    return torch.from_numpy(_sized(matrix.toarray(), workers, "The mixing matrix").toarray())
+
+
+def _sized(matrix: np.ndarray, workers: int, name: str) -> sparse.csr_array:
+    if len(matrix) != workers:
+        raise ValueError(
+            f"{name} is {len(matrix)} x {len(matrix)}, but it must be {workers} x {workers}: one row for each worker"
+            " (for each group, with `group_size`)."
+        )
+    return sparse.csr_array(matrix)
+
+
+def _balanced(matrix: Any, name: str) -> np.ndarray:
+    """``matrix`` as a doubly stochastic array."""
+    rows = matrix.tolist() if isinstance(matrix, Tensor | np.ndarray) else matrix
+    try:
+        for k, row in enumerate(rows):
+            if len(row) != len(rows):
+                raise IndexError(f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.")
+        array = np.array([row.tolist() if isinstance(row, Tensor) else row for row in rows], dtype=np.float64)
+    except IndexError as error:
+        raise ValueError(str(error)) from None
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.") from None
+    if array.ndim != 2:
+        raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.")
+    for k, j in np.argwhere(~(array >= 0) | np.isinf(array)):
+        raise ValueError(f"{name} has {array[k, j]} in row {k}, column {j}. Weights must be finite and not negative.")
+    for line, sums in (("row", array.sum(1)), ("column", array.sum(0))):
+        for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7):
+            raise ValueError(f"{name} is not doubly stochastic: {line} {k} sums to {sums[k]:.4g}, not to 1.")
+    for _ in range(10_000):  # Sinkhorn's iteration
+        if max(abs(array.sum(0) - 1).max(), abs(array.sum(1) - 1).max()) < 1e-14 * math.sqrt(len(array)):
+            return array
+        array /= array.sum(0, keepdims=True)
+        array /= array.sum(1, keepdims=True)
+    errors = abs(array.sum(0) - 1)
+    if errors.max() > 1e-9:
+        raise ValueError(f"{name} can't be rebalanced to be doubly stochastic. Check column {errors.argmax()}.")
+    return array
+
+
+def _check_connected(matrices: Sequence[sparse.csr_array]) -> None:
+    count, labels = connected_components(sum(matrices[1:], matrices[0]), connection="strong")
+    if count > 1:
+        parts = sorted(np.flatnonzero(labels == label).tolist() for label in range(count))
+        raise ValueError(
+            f"The graph is disconnected: its {count} parts {', '.join(map(str, parts[:8]))}"
+            f"{', ...' if count > 8 else ''} would never reach a consensus. Add an edge between them."
+        )
+
+
+_NAMED: dict[str, type[Topology]] = {
+    "ring": Ring,
+    "meshgrid": Meshgrid,
+    "torus": Torus,
+    "exponential": Exponential,
+    "star": Star,
+    "complete": Complete,
+    "one_peer": OnePeer,
+    "base2": Base2,
+}
+
+
+def _resolve(topology: Any) -> Topology:
+    """The :class:`Topology` that a ``topology`` argument stands for."""
+    if isinstance(topology, Topology):
+        return topology
+    if isinstance(topology, str):
+        return _NAMED[_arguments.choice("topology", topology, _NAMED)]()
+    if not isinstance(topology, Sequence | Tensor | np.ndarray):
+        raise TypeError(f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.")
+    depth, first = 0, topology
+    while isinstance(first, list | tuple) and first:
+        depth, first = depth + 1, first[0]
+    matrices: Any = topology if depth + getattr(first, "ndim", 0) in (0, 3) else [topology]
+    return Matrices(matrices)

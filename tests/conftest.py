@@ -1,0 +1,35 @@
+import logging
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads: a process that has used OpenMP's threads can't fork
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import lightning.pytorch  # noqa: F401 - loaded once, so that forked processes start at once
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own folder and seed, and leaves the environment as it was."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    torch.manual_seed(0)
+    logging.getLogger("lightning.pytorch").propagate = True
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"In CI only GPU tests may skip: {report.longrepr}"
+    return report

@@ -1,0 +1,15 @@
+"""A quiet Trainer."""
+
+import lightning.pytorch as pl
+
+
+def quiet_trainer(strategy="auto", devices=1, **options):
+    defaults = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return pl.Trainer(strategy=strategy, devices=devices, **defaults | options)

@@ -1,0 +1,244 @@
+"""Pictures of graphs, partitions and runs. Each function draws on ``ax``, or on a new figure, and returns the Axes."""
+
+import csv
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.loggers import CSVLogger
+from numpy.typing import ArrayLike
+
+from lightning_dopt import _arguments
+from lightning_dopt.topologies import Meshgrid, Ring, Star, Topology, Torus, _resolve
+
+try:
+    from matplotlib import colormaps
+    from matplotlib.axes import Axes
+    from matplotlib.patches import FancyArrowPatch
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "lightning_dopt.plotting needs matplotlib: pip install 'lightning-dopt[plots]'", name="matplotlib"
+    ) from error
+
+__all__ = [
+    "plot_consensus_speed",
+    "plot_graph",
+    "plot_mixing_matrix",
+    "plot_partition",
+    "plot_runs",
+    "plot_task_scores",
+]
+
+_TopologyLike = str | Topology | ArrayLike
+_AXES = {"step": ("step", "step"), "seconds": ("seconds", "seconds"), "bytes": ("dopt/bytes_sent", "bytes sent")}
+_EXACT = 1e-6  # where a curve ends that has reached the consensus
+
+
+def plot_graph(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: Axes | None = None) -> Axes:
+    """The workers and their edges at one exchange. An edge that runs one way has an arrow, from giver to taker."""
+    graph = _resolve(topology)
+    matrix = _array(graph.matrix(workers, exchange))
+    places, ax = _places(graph, workers), _axes(ax)
+    diameter = min(18.0, 400 / workers)
+    for taker, giver in np.argwhere(matrix > 0):
+        mutual = matrix[giver, taker] > 0
+        if taker == giver or (mutual and taker > giver):
+            continue
+        edge = FancyArrowPatch(
+            tuple(places[giver]),
+            tuple(places[taker]),
+            arrowstyle="-" if mutual else "-|>",
+            connectionstyle=f"arc3,rad={_bend(graph, places[giver], places[taker])}",
+            shrinkA=diameter / 2,
+            shrinkB=diameter / 2,
+            mutation_scale=9,
+            linewidth=0.5 + 2 * matrix[taker, giver],
+            color="0.45",
+        )
+        ax.add_patch(edge)
+    ax.scatter(places[:, 0], places[:, 1], s=diameter**2, zorder=2, clip_on=False)
+    if workers <= 32:
+        for worker, (x, y) in enumerate(places):
+            ax.text(x, y, str(worker), ha="center", va="center_baseline", color="white", fontsize=8)
+    ax.set(aspect="equal", adjustable="datalim", title=_title(graph, workers, exchange))
+    ax.margins(0.12)
+    ax.set_axis_off()
+    return ax
+
+
+def plot_mixing_matrix(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: Axes | None = None) -> Axes:
+    """The weights of one exchange. Row k holds what worker k takes from each worker."""
+    graph = _resolve(topology)
+    matrix, ax = _array(graph.matrix(workers, exchange)), _axes(ax)
+    ax.figure.colorbar(ax.imshow(matrix, cmap="Blues", vmin=0), ax=ax, label="weight")
+    ax.set(xlabel="giver", ylabel="taker", title=_title(graph, workers, exchange))
+    _whole_ticks(ax.xaxis, ax.yaxis)
+    return ax
+
+
+def plot_consensus_speed(
+    topologies: Iterable[_TopologyLike] | Mapping[str, _TopologyLike],
+    workers: int,
+    *,
+    exchanges: int = 30,
+    ax: Axes | None = None,
+) -> Axes:
+    """How much disagreement is left after each exchange, from the worst start and with no training.
+
+    ``topologies`` is a list, or a dict whose keys go in the legend. A curve that reaches the floor is at the mean.
+    """
+    exchanges = _arguments.count("exchanges", exchanges)
+    if isinstance(topologies, Mapping):
+        graphs = [(name, _resolve(topology)) for name, topology in topologies.items()]
+    else:
+        listed = [topologies] if isinstance(topologies, str | Topology) else topologies
+        graphs = [(repr(graph), graph) for graph in map(_resolve, listed)]
+    ax = _axes(ax)
+    for name, graph in graphs:
+        deviation, left = np.eye(workers) - 1 / workers, [1.0]
+        while len(left) <= exchanges and left[-1] > _EXACT:
+            deviation = _array(graph.matrix(workers, len(left) - 1)) @ deviation
+            left.append(max(float(np.linalg.norm(deviation, 2)), _EXACT))
+        ax.semilogy(left, marker=".", label=name)
+    ax.set(xlabel="exchanges", ylabel="disagreement left", title=f"{workers} workers", ylim=(_EXACT, 1.5))
+    _whole_ticks(ax.xaxis)
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
+def plot_partition(shards: Sequence[Sequence[int]], labels: ArrayLike, *, ax: Axes | None = None) -> Axes:
+    """A bar for each worker, stacked by label. ``shards`` is what a partition's ``split`` returns."""
+    values = _array(labels)
+    if values.ndim != 1:
+        raise ValueError(f"`labels` must have one label for each sample, not the shape {values.shape}.")
+    names, codes = np.unique(values, return_inverse=True)
+    counts = np.array([np.bincount(codes[_array(shard).astype(int)], minlength=len(names)) for shard in shards])
+    few, ax = len(names) <= 20, _axes(ax)
+    palette = colormaps["tab10" if len(names) <= 10 else "tab20"] if few else colormaps["turbo"].resampled(len(names))
+    edges, tops = np.arange(len(shards) + 1) - 0.5, counts.cumsum(axis=1)
+    for code, name in enumerate(names):
+        top = tops[:, code]
+        ax.stairs(top, edges, baseline=top - counts[:, code], fill=True, color=palette(code), lw=0, label=str(name))
+    if len(shards) <= 50:
+        ax.vlines(edges[1:-1], 0, tops.max(), color=ax.get_facecolor(), linewidth=1)
+    ax.set(xlabel="worker", ylabel="samples", xlim=(edges[0], edges[-1]))
+    _whole_ticks(ax.xaxis, ax.yaxis)
+    if few:
+        ax.legend(title="label", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+    return ax
+
+
+def plot_task_scores(scores: ArrayLike, *, limits: tuple[float, float] | None = None, ax: Axes | None = None) -> Axes:
+    """``ContinualMonitor.scores``: row i holds every task's score after task i. ``limits`` fixes the colour scale."""
+    matrix = _array(scores).astype(float)
+    if matrix.ndim != 2 or matrix.size == 0:
+        raise ValueError(f"`scores` must have a row for each finished task, not the shape {matrix.shape}.")
+    (rows, columns), (low, high), ax = matrix.shape, limits or (None, None), _axes(ax)
+    image = ax.imshow(matrix, cmap="viridis", vmin=low, vmax=high, extent=(0.5, columns + 0.5, rows + 0.5, 0.5))
+    if max(rows, columns) <= 10:
+        for (row, column), score in np.ndenumerate(matrix):
+            colour = "white" if image.norm(np.array([score]))[0] < 0.55 else "black"
+            ax.text(column + 1, row + 1, f"{score:.2f}", ha="center", va="center", color=colour, fontsize=8)
+    else:
+        ax.figure.colorbar(image, ax=ax, label="score")
+    ax.set(xlabel="score on task", ylabel="after task")
+    _whole_ticks(ax.xaxis, ax.yaxis)
+    return ax
+
+
+def plot_runs(runs: Mapping[str, Any], metric: str, *, by: str = "step", ax: Axes | None = None) -> Axes:
+    """One curve of ``metric`` for each run, by ``"step"``, ``"seconds"`` or ``"bytes"``.
+
+    A run is a monitor, its ``history``, a ``CSVLogger``, the path of a metrics.csv, or a list of any of these. They
+    are joined on the step: a logger's accuracy can be drawn by the seconds or bytes that a ``TrafficMonitor`` recorded.
+    """
+    key, label = _AXES[_arguments.choice("by", by, _AXES)]
+    curves = {name: _curve(name, list(_records(run)), metric, key) for name, run in runs.items()}
+    ax = _axes(ax)
+    for name, (x, y) in curves.items():
+        ax.plot(x, y, marker="." if len(x) < 30 else None, label=name)
+    ax.set(xlabel=label, ylabel=metric)
+    if key == "step":
+        _whole_ticks(ax.xaxis)
+    elif key != "seconds":
+        ax.locator_params(axis="x", nbins=5)
+        ax.xaxis.set_major_formatter(EngFormatter(unit="B"))
+    ax.legend()
+    return ax
+
+
+def _curve(name: str, records: list[Mapping[str, Any]], metric: str, key: str) -> tuple[np.ndarray, np.ndarray]:
+    def series(wanted: str, advice: str) -> np.ndarray:
+        points = {float(record["step"]): float(record[wanted]) for record in records if wanted in record}
+        if not points:
+            raise ValueError(f"The run {name!r} has no record of {wanted!r}.{advice}")
+        return np.array(sorted(points.items())).T
+
+    steps, values = series(metric, _arguments.suggestion(metric, {known for record in records for known in record}))
+    if key == "step":
+        return steps, values
+    known, spent = series(key, " Add its TrafficMonitor to the run's list.")
+    if known[0] > 0:
+        known, spent = np.r_[0, known], np.r_[0, spent]
+    beyond = np.maximum(steps - known[-1], 0) * spent[-1] / max(known[-1], 1)  # at the mean cost of a step
+    return np.interp(steps, known, spent) + beyond, values
+
+
+def _records(source: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(source, Mapping):
+        yield source
+    elif isinstance(source, CSVLogger):
+        yield from _records(os.path.join(source.log_dir, "metrics.csv"))
+    elif isinstance(source, str | os.PathLike):
+        with open(source, newline="", encoding="utf-8-sig") as file:
+            rows = csv.DictReader(file)
+            if "step" not in (rows.fieldnames or []):
+                raise ValueError(f"{source} is not a CSVLogger's metrics.csv: its first line has no column 'step'.")
+            yield from ({name: value for name, value in row.items() if value} for row in rows)
+    elif isinstance(history := getattr(source, "history", source), Iterable):
+        for part in history:
+            yield from _records(part)
+    else:
+        raise TypeError(f"A run is made of monitors, histories, CSVLoggers and paths, not {type(source).__name__}.")
+
+
+def _places(graph: Topology, workers: int) -> np.ndarray:
+    if isinstance(graph, Meshgrid | Torus):
+        columns = workers // max(rows for rows in range(1, math.isqrt(workers) + 1) if workers % rows == 0)
+        return np.array([(k % columns, -(k // columns)) for k in range(workers)], dtype=float)
+    hubs = int(isinstance(graph, Star))
+    angles = np.linspace(0, 2 * np.pi, workers - hubs, endpoint=False)
+    return np.r_[np.zeros((hubs, 2)), np.c_[np.sin(angles), np.cos(angles)]]
+
+
+def _bend(graph: Topology, start: np.ndarray, end: np.ndarray) -> float:
+    """The curvature that keeps an edge from running behind the workers between its ends."""
+    length = float(np.linalg.norm(end - start))
+    if isinstance(graph, Meshgrid | Torus):
+        return 0.2 if length > 1 else 0.0
+    return 0.0 if isinstance(graph, Ring) else float(end[0] * start[1] - end[1] * start[0]) * 0.3 / length  # inwards
+
+
+def _title(graph: Topology, workers: int, exchange: int) -> str:
+    return f"{graph!r}, exchange {exchange}" if graph.cycle(workers) > 1 else repr(graph)
+
+
+def _array(values: Any) -> np.ndarray:
+    return np.asarray(values.tolist() if isinstance(values, torch.Tensor) else values)
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # late, as it chooses a backend
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _whole_ticks(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))

@@ -80,6 +80,14 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def patterns(name: str, value: Any) -> list[str]:
+    """Glob patterns. One may stand alone."""
+    items = list(value) if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"`{name}` must be a list of glob patterns on state_dict names, not {value!r}.")
+    return items
+
+
 def duration(name: str, value: Any) -> timedelta:
     """A positive ``timedelta``, or a number of seconds."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value

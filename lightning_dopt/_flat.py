@@ -70,7 +70,9 @@ class Vector:
 
     def _allocate(self, schema: Schema) -> None:
         self.parts = {part: torch.zeros(size, dtype=part, device=schema.device) for part, size in schema.sizes.items()}
-        self._index(schema, [entry.shaped(self.parts[entry.part][entry.start : entry.stop]) for entry in schema.entries])
+        self._index(
+            schema, [entry.shaped(self.parts[entry.part][entry.start : entry.stop]) for entry in schema.entries]
+        )
 
     def _index(self, schema: Schema, views: list[Tensor]) -> None:
         self.schema, self.views = schema, views
@@ -111,6 +113,12 @@ class Vector:
     def mul_(self, factor: float) -> "Vector":
         for tensor in self.tensors:
             tensor.mul_(factor)
+        return self
+
+    def round_(self, dtype: torch.dtype | None) -> "Vector":
+        """Keep only what a wire format holds."""
+        for tensor in self.tensors if dtype is not None else ():
+            tensor.copy_(tensor.to(dtype))
         return self
 
     def zero_(self) -> "Vector":

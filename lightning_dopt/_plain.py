@@ -18,19 +18,19 @@ class NotPlainError(TypeError):
     """The value has no plain form."""
 
 
-def encode(value: Any, device: torch.device = CPU, depth: int = 0) -> Any:
-    """A copy of ``value`` on the host. ``device`` is where its tensors are expected to be."""
+def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int = 0) -> Any:
+    """``value`` on the host. ``device`` is where its tensors are expected to be."""
     if depth > 32:
         raise NotPlainError("it refers to itself")
     kind = type(value)
 
     def inner(item: Any) -> Any:
-        return encode(item, device, depth + 1)
+        return encode(item, device, copy, depth + 1)
 
     if value is None or kind in (bool, int, float, complex, str, bytes, torch.dtype, torch.Size):
         return value
     if isinstance(value, Tensor):
-        tensor = value.detach().to(CPU, copy=True).as_subclass(Tensor)
+        tensor = value.detach().to(CPU, copy=copy).as_subclass(Tensor)
         return {_TAG: "host", "value": tensor} if value.device == CPU != device else tensor
     if kind in (list, tuple):
         return kind(map(inner, value))

@@ -141,7 +141,7 @@ def plot_task_scores(scores: ArrayLike, *, limits: tuple[float, float] | None = 
     image = ax.imshow(matrix, cmap="viridis", vmin=low, vmax=high, extent=(0.5, columns + 0.5, rows + 0.5, 0.5))
     if max(rows, columns) <= 10:
         for (row, column), score in np.ndenumerate(matrix):
-            colour = "white" if image.norm(np.array([score]))[0] < 0.55 else "black"
+            colour = "white" if np.asarray(image.norm(score)) < 0.55 else "black"
             ax.text(column + 1, row + 1, f"{score:.2f}", ha="center", va="center", color=colour, fontsize=8)
     else:
         ax.figure.colorbar(image, ax=ax, label="score")

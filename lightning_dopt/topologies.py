@@ -6,6 +6,7 @@ Row k of a mixing matrix holds what worker k takes from each worker; rows and co
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,10 @@ class Topology(ABC):
         name = f"The matrix of {type(self).__name__} for exchange {exchange}"
         return _sized(_balanced(self.matrix(workers, exchange), name), workers, name)
 
+    def _known_cycle(self, workers: int) -> int | None:
+        """The cycle, where it is no guess, so that the matrices can be kept."""
+        return None
+
     def _check(self, workers: int) -> None:
         _check_connected([self._sparse(workers, t) for t in range(self.cycle(workers))])
 
@@ -94,6 +99,15 @@ class _Graph(Topology):
     @override
     def _sparse(self, workers: int, exchange: int) -> sparse.csr_array:
         return self._from_edges(workers, exchange) if self._is_stock() else super()._sparse(workers, exchange)
+
+    @override
+    def _known_cycle(self, workers: int) -> int | None:
+        return self._cycle(workers) if self._is_stock() else None
+
+    @override
+    def _check(self, workers: int) -> None:
+        if not self._is_stock():
+            super()._check(workers)
 
     def _cycle(self, n: int) -> int:
         return 1
@@ -191,6 +205,7 @@ class Base2(_Graph):
         return schedule[exchange % len(schedule)]
 
     @staticmethod
+    @lru_cache(maxsize=4)
     def _schedule(n: int) -> list[list[_Edge]]:
         depth = n.bit_length() - 1
         schedule: list[list[_Edge]] = [[] for _ in range(2 * depth + 1)]
@@ -233,6 +248,10 @@ class Matrices(Topology):
     @override
     def cycle(self, workers: int) -> int:
         return len(self._matrices)
+
+    @override
+    def _known_cycle(self, workers: int) -> int | None:
+        return len(self._matrices) if type(self) is Matrices else None
 
 
 def _tensor(matrix: sparse.csr_array, workers: int) -> Tensor:

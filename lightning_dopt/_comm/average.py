@@ -68,26 +68,30 @@ class Average:
             slot.copy_(total)
         self._pending = self._transport.start_sum(self._messages, self._ranks)
 
+    def wait(self) -> None:
+        self._transport.finish(self._pending)
+
     def finish(self) -> None:
         """Wait, and leave the means in ``weights`` and ``buffers``."""
-        self._transport.finish(self._pending)
+        self.wait()
         for total, slot in self._slots:
             total.copy_(slot)
         for vector, sums in ((self.weights, self._weight_sums), (self.buffers, self._buffer_sums)):
             for part, total in sums.items():
                 vector.parts[part].copy_(total)
 
-    def land_buffers(self, now: Vector, sent: Vector, mean: Vector, terms: int) -> None:
-        """b ← b/n as it is now + Σ b_j/n over the others as sent.
 
-        A sum of equal numbers is rounded like any other, so an entry within that rounding of the mean is taken
-        to be equal everywhere, and stays as it is.
-        """
-        for part in mean.schema.float_sizes:
-            current, before, average = now.parts[part], sent.parts[part], mean.parts[part]
-            rounding = len(self._ranks) * torch.finfo(widened(part)).eps + terms * torch.finfo(torch.float64).eps
-            average = torch.where(torch.isclose(average, before, rtol=rounding, atol=0), before, average)
-            torch.where(current == before, average, average + (current - before) / terms, out=current)
+def land_buffers(now: Vector, sent: Vector, mean: Vector, terms: int) -> None:
+    """b ← b/n as it is now + Σ b_j/n over the others as sent.
+
+    A sum of equal numbers is rounded like any other, so an entry within that rounding of the mean is taken to be
+    equal everywhere, and stays as it is.
+    """
+    for part in mean.schema.float_sizes:
+        current, before, average = now.parts[part], sent.parts[part], mean.parts[part]
+        rounding = min(terms, 16) * torch.finfo(widened(part)).eps + terms * torch.finfo(torch.float64).eps
+        average = torch.where(torch.isclose(average, before, rtol=rounding, atol=0), before, average)
+        torch.where(current == before, average, average + (current - before) / terms, out=current)
 
 
 def exact_mean(transport: Transport, terms: Sequence[tuple[Tensor, float]], count: float, out: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from lightning_dopt._comm.average import Average, land_buffers
 from lightning_dopt._comm.transport import Pending, Transport
 from lightning_dopt._flat import Schema, Vector, aligned, chunk_width, chunks
 from lightning_dopt._layout import Layout
@@ -65,7 +66,7 @@ class Mixer:
     """
 
     def __init__(self, transport: Transport, weights: Schema, buffers: Schema, wire: torch.dtype | None) -> None:
-        self._transport, self._device = transport, weights.device
+        self._transport, self._device, self._schemas = transport, weights.device, (weights, buffers)
         self._weight_parts, self._buffer_parts = list(weights.sizes), list(buffers.float_sizes)
         self._fields = [(wire or part, size) for part, size in weights.sizes.items()]
         self._fields += buffers.float_sizes.items()
@@ -80,7 +81,7 @@ class Mixer:
             for part, size in buffers.float_sizes.items()
         }
         self._packets: dict[int, list[Tensor]] = {}
-        self.pending = Pending()
+        self._pending = Pending()
 
     def _pool(self, name: str, count: int) -> _Packets:
         if name not in self._pools or len(self._pools[name].bytes) < count:
@@ -111,10 +112,21 @@ class Mixer:
         for peer, groups in routes.receives.items():
             self._packets.update(zip(groups, inbox.fields[used : used + len(groups)], strict=True))
             receives[peer], used = inbox.bytes[used : used + len(groups)].view(-1), used + len(groups)
-        self.pending = self._transport.start_swap(sends, receives)
+        self._pending = self._transport.start_swap(sends, receives)
+
+    def wait(self) -> None:
+        self._transport.finish(self._pending)
+
+    def sent(self, group: int) -> tuple[Vector, Vector]:
+        """The weights and floating-point buffers that a group led here has sent."""
+        weights, buffers = map(Vector, self._schemas)
+        targets = [*weights.parts.values(), *(buffers.parts[part] for part in self._buffer_parts)]
+        for target, field in zip(targets, self._packets.get(group, ()), strict=True):
+            target.copy_(field)
+        return weights, buffers
 
     def finish(self, models: Models, routes: Routes) -> None:
-        self._transport.finish(self.pending)
+        self.wait()
         for group, takes in routes.takes.items():
             weights, buffers = models[group]
             for index, part in enumerate(self._weight_parts):
@@ -143,3 +155,47 @@ class Mixer:
             mixed.add_(other, alpha=weight)
             same.logical_and_(torch.eq(other, buffers, out=equal))
         torch.where(same, buffers, mixed, out=buffers)
+
+
+class CompleteMixer:
+    """A mixer for the complete graph, as one all-reduce.
+
+    A sum in the wire format is rounded again, which would blur the workers' mean at every step. So with compression
+    the terms are differences from ``last_mean``, whose rounding is as small as they are.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        weights: Schema,
+        buffers: Schema,
+        wire: torch.dtype | None,
+        layout: Layout,
+        last_mean: Vector | None,
+    ) -> None:
+        self._average = Average(transport, layout.leaders, weights, buffers, wire)
+        self._wire, self._groups, self._last_mean = wire, layout.groups, last_mean
+        self._sent: dict[int, tuple[Vector, Vector]] = {}
+
+    def start(self, models: Models, routes: Routes) -> None:
+        self._average.clear()
+        for group, (weights, buffers) in models.items():
+            if group not in self._sent:
+                self._sent[group] = Vector(weights.schema), Vector(buffers.schema)
+            rounded = self._sent[group][0].copy_(weights).round_(self._wire)
+            self._average.add(rounded, self._last_mean, self._sent[group][1].copy_(buffers), 1 / self._groups, True)
+        self._average.start()
+
+    def wait(self) -> None:
+        self._average.wait()
+
+    def sent(self, group: int) -> tuple[Vector, Vector]:
+        return self._sent[group]
+
+    def finish(self, models: Models, routes: Routes) -> None:
+        average = self._average
+        average.finish()
+        mean = average.weights if self._last_mean is None else self._last_mean.add_(average.weights)
+        for group, (weights, buffers) in models.items():
+            weights.sub_(self._sent[group][0].sub_(mean))
+            land_buffers(buffers, self._sent[group][1], average.buffers, self._groups)

@@ -47,7 +47,9 @@ class GradientMean:
             first, last = schema.entries[members[-1]], schema.entries[members[0]]
             tail = len(parameters) + 2 if members is runs[-1] else 0
             total = torch.zeros(last.stop - first.start + tail, dtype=widened(first.part), device=schema.device)
-            message = total if (wire or first.part) == total.dtype else torch.empty_like(total, dtype=wire or first.part)
+            message = (
+                total if (wire or first.part) == total.dtype else torch.empty_like(total, dtype=wire or first.part)
+            )
             self._buckets.append(_Bucket(members, total, message))
             for index in members:
                 entry = schema.entries[index]

@@ -1,0 +1,107 @@
+"""The data of federated rounds: who trains, where, and on which batches."""
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from typing_extensions import override
+
+from lightning_dopt._data.fetching import Ticket
+from lightning_dopt._data.partitions import shards_without
+from lightning_dopt._data.plans import Row, ShardPlan
+from lightning_dopt._data.sources import Context, IndexedSource, shard_plan
+from lightning_dopt._seeds import Stream, derive, numpy_generator
+
+
+@dataclass
+class Round:
+    steps: dict[int, int]
+    """The batches that each client of the cohort takes, in ascending order of clients."""
+    places: dict[int, int]
+    """The process of each."""
+    starts: Mapping[int, int]
+    """The batches that each client has taken before."""
+    number: int
+
+
+def spread(loads: Mapping[int, int], homes: Mapping[int, int], processes: int) -> dict[int, int]:
+    """A process for each client: its home if it has one, else the least loaded, the longest job first."""
+    places = {client: homes[client] for client in loads if client in homes}
+    queue = [(sum(loads[c] for c, place in places.items() if place == rank), rank) for rank in range(processes)]
+    heapq.heapify(queue)
+    for client in sorted(loads.keys() - places.keys(), key=lambda client: (-loads[client], client)):
+        load, places[client] = queue[0]
+        heapq.heapreplace(queue, (load + loads[client], places[client]))
+    return places
+
+
+def _withheld(server_data: float | list[int] | None, size: int, seed: int) -> np.ndarray:
+    if isinstance(server_data, float):
+        order = numpy_generator(seed, Stream.PARTITION, 1).permutation(size)
+        return np.sort(order[: max(1, round(server_data * size))])
+    if max(server_data or [0]) >= max(size, 1):
+        raise ValueError(f"`server_data` has index {max(server_data or [0])}, but the data set has {size} samples.")
+    return np.array(server_data or [], dtype=np.int64)
+
+
+class RoundSource(IndexedSource):
+    """An epoch of one step. Its row holds the first batch, and ``batches`` then has all of this process's."""
+
+    plan: ShardPlan
+    round: Round
+    batches: Iterator[Any]
+
+    def __init__(
+        self,
+        loader: Any,
+        context: Context,
+        partition: Any,
+        server_data: float | list[int] | None,
+        next_round: Callable[[], Round],
+    ) -> None:
+        def withheld(dataset: Any) -> np.ndarray:
+            return _withheld(server_data, len(dataset), context.seed)
+
+        def shards(dataset: Any) -> list[np.ndarray]:
+            return shards_without(withheld(dataset), partition, dataset, context.layout.workers, context.seed)
+
+        super().__init__(loader, context, shard_plan(loader, shards, context, reorder=partition == "replicate"))
+        self.steps, self._next_round = 1, next_round
+        self.server_steps, self._server_plan = 0, None
+        if server_data is not None:
+            if loader.drop_last and len(withheld(loader.dataset)) < loader.batch_size:
+                raise ValueError(
+                    "With `drop_last=True`, `server_data` is too small for one batch. Give it more samples."
+                )
+            self._server_plan = shard_plan(loader, lambda dataset: [withheld(dataset)], context)
+            self.server_steps = self._server_plan.batches_of(0)
+
+    def _tickets(self, plan: Round) -> Iterator[Ticket]:
+        layout = self.context.layout
+        jobs = [
+            (client, islice(self.plan.batches(client, plan.starts.get(client, 0)), steps))
+            for client, steps in plan.steps.items()
+            if plan.places[client] == layout.rank
+        ]
+        if self._server_plan is not None and layout.rank == 0:
+            batches = self._server_plan.batches(0, plan.number * self.server_steps)
+            jobs.insert(0, (layout.workers, islice(batches, self.server_steps)))
+        for worker, job in jobs:
+            for index, batch in enumerate(job):
+                yield Ticket(derive(self.context.seed, Stream.FETCH, plan.number, worker, index), batch)
+
+    @override
+    def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
+        self.round = self._next_round()
+        batches = self.fetcher.fetch(self._tickets(self.round))
+        first = list(islice(batches, 1))
+        self.batches = chain(first, batches)
+        yield first or [None]
+
+    @override
+    def close(self) -> None:
+        self.batches = iter(())
+        super().close()

@@ -1,0 +1,108 @@
+"""Fork and spawn, bringing the run home: Lightning's launcher returns only weights and metrics."""
+
+import os
+import pickle
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import override
+
+from lightning_dopt._lightning import saving
+from lightning_dopt._lightning.position import Position
+
+
+def _in_child(function: Callable[..., Any], trainer: pl.Trainer, *args: Any, **kwargs: Any) -> Any:
+    strategy: Any = trainer.strategy
+    launcher, result = strategy.launcher, None
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if launcher._start_method == "fork":
+        torch.set_num_threads(1)  # OpenMP hangs in a forked child if the parent has used its threads
+    try:
+        result = function(*args, **kwargs)
+    except (Exception, SIGTERMException) as error:
+        # Lightning calls on_exception in the parent, which has nothing to save.
+        call._interrupt(trainer, error)
+        if not isinstance(error, SIGTERMException):
+            raise
+        trainer._teardown()
+        launcher.terminated = True
+    if trainer.state.fn == "fit" and strategy._saved is not None:
+        launcher.gathered = strategy._saved.header, dict(strategy._transport.to_first(iter(strategy._saved.records)))
+    return result
+
+
+class Launcher(_MultiProcessingLauncher):
+    terminated = False
+    gathered: tuple[dict[str, Any], dict[int, Any]] | None = None
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
+        strategy: Any = self._strategy
+        if trainer is None:
+            return super().launch(function, *args, **kwargs)
+        strategy._install(trainer)
+        if trainer.state.fn == "fit":
+            strategy._check_processes()
+            strategy._saved, strategy._parcel = None, {}
+        self._already_fit = self.terminated = False
+        strategy._may_save = False
+        with self._passing_on_sigterm():
+            result = super().launch(partial(_in_child, function, trainer), *args, trainer=trainer, **kwargs)
+        if self.terminated:
+            raise SIGTERMException
+        strategy._may_save = True
+        return result
+
+    @contextmanager
+    def _passing_on_sigterm(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(signal.SIGTERM, lambda signum, _: self.kill(signum))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+
+    @override
+    def get_extra_results(self, trainer: pl.Trainer) -> dict[str, Any]:
+        extra = super().get_extra_results(trainer) | {"terminated": self.terminated}
+        if self.gathered is not None:
+            rest: dict[str, Any] = {
+                "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
+                "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+                "callbacks": call._call_callbacks_state_dict(trainer),
+            }
+            for key in list(rest):
+                try:
+                    pickle.dumps(rest[key] if key != "optimizer_states" else None)
+                except (pickle.PicklingError, AttributeError, TypeError):
+                    del rest[key]
+            # A file, because the parent reads its pipe only after this process has ended.
+            with tempfile.NamedTemporaryFile(suffix=".ckpt", delete=False) as file:
+                torch.save((*self.gathered, rest, trainer.fit_loop.state_dict()), file)
+            extra["run"] = file.name
+        return extra
+
+    @override
+    def update_main_process_results(self, trainer: pl.Trainer, extra: dict[str, Any]) -> None:
+        super().update_main_process_results(trainer, extra)
+        self.terminated = extra["terminated"]
+        if "run" in extra:
+            strategy: Any = self._strategy
+            header, records, strategy._parcel, loops = torch.load(extra["run"], "cpu", weights_only=False)
+            with suppress(OSError):
+                os.remove(extra["run"])
+            strategy._saved = saving.Saved(header, list(records.items()))
+            trainer.fit_loop.load_state_dict(loops)
+            Position.of_counters(trainer.fit_loop, resuming=False).set_counters(trainer.fit_loop)

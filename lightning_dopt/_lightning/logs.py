@@ -1,0 +1,133 @@
+"""``self.log`` from many workers, as one value per step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor
+
+from lightning_dopt._comm.transport import Transport
+from lightning_dopt._lightning.algorithm import Turn
+from lightning_dopt._patching import patched
+
+_REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
+
+
+@dataclass
+class _Entry:
+    options: dict[str, Any]
+    latest: dict[Any, Tensor] = field(default_factory=dict)
+    """The value of each turn."""
+    weighted: list[tuple[Tensor, int]] = field(default_factory=list)
+    """Every value with its batch size."""
+    is_metric: bool = False
+
+    def reduction(self) -> Any:
+        given = self.options["reduce_fx"]
+        return _REDUCTIONS.get(str(getattr(given, "__name__", given)).lower(), torch.mean)
+
+    def portable(self) -> "_Entry":
+        latest = {key: value.detach().cpu() for key, value in self.latest.items()}
+        weighted = [(value.detach().cpu(), size) for value, size in self.weighted]
+        return _Entry(self.options | {"sync_dist_fn": None, "sync_dist_group": None}, latest, weighted, self.is_metric)
+
+
+def _stack(values: Any) -> Tensor:
+    stacked = torch.stack(list(values))
+    return stacked if stacked.dtype == torch.float64 else stacked.float()
+
+
+class Logs:
+    """Holds back what the workers log, and hands Lightning one value per name.
+
+    As under DDP, a step's mean is the plain mean over workers, and an epoch's is weighted by batch size.
+    """
+
+    def __init__(self, trainer: pl.Trainer, transport: Transport) -> None:
+        self._trainer, self._transport = trainer, transport
+        self._results: Any = trainer.fit_loop.epoch_loop._results
+        self._entries: dict[tuple[str, str], _Entry] = {}
+        self._synced = self._warned = False
+        self.turn: Turn | None = None
+        self.skipped = False
+        """Whether a worker left its step early."""
+
+    @torch.compiler.disable
+    def _record(self, fx: str, name: str, value: Any, batch_size: int | None = None, **options: Any) -> None:
+        entry = self._entries.get((fx, name))
+        if entry is None:
+            entry = self._entries[fx, name] = _Entry(options, is_metric=not isinstance(value, Tensor))
+        key, batch = (self.turn.key, self.turn.batch) if self.turn else ((), None)
+        if entry.is_metric:
+            value = value._forward_cache
+        elif options["on_epoch"]:
+            if batch_size is None:
+                batch_size = 1 if batch is None or entry.reduction() is not torch.mean else extract_batch_size(batch)
+            entry.weighted.append((value, batch_size))
+        if isinstance(value, Tensor):
+            entry.latest[key] = value
+
+    @contextmanager
+    def recording(self, everywhere: bool = False) -> Iterator[None]:
+        """With ``everywhere``, all processes log the values of all workers."""
+        self._entries, self.skipped = {}, False
+        with patched((self._results, "log", self._record)):
+            yield
+        entries = self._entries
+        synced = {key: e for key, e in entries.items() if e.options["sync_dist"] and e.options["on_step"]}
+        synced = {key: e for key, e in synced.items() if not e.is_metric and not e.options["rank_zero_only"]}
+        if self._transport.size > 1 and everywhere:
+            entries, synced = self._gather(entries), {}
+        elif self._transport.size > 1 and (synced or (self._synced and self.skipped)):
+            self._warn()
+            synced = self._gather(synced)
+        if entries:
+            self._synced = bool(synced)
+        with patched((self._trainer.strategy, "_syncing", False)):
+            for key, entry in (synced | entries).items():
+                self._hand_over(*key, entry, synced.get(key, entry), sync=not everywhere)
+        self._entries = {}
+
+    def _warn(self) -> None:
+        if not self._warned:
+            self._warned = True
+            rank_zero_warn(
+                "`self.log(..., sync_dist=True)` on a training step ties all processes together at that step, which"
+                " undoes the gain of sparse or rare exchanges. Pass `on_step=False, on_epoch=True`, or drop `sync_dist`."
+            )
+
+    def _gather(self, entries: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
+        merged: dict[tuple[str, str], _Entry] = {}
+        device = self._transport.device
+        for theirs in self._transport.from_all({key: entry.portable() for key, entry in entries.items()}):
+            for key, entry in theirs.items():
+                options = entry.options | {"sync_dist_fn": self._trainer.strategy.reduce}
+                total = merged.setdefault(key, _Entry(options, is_metric=entry.is_metric))
+                total.latest |= {turn: value.to(device) for turn, value in entry.latest.items()}
+                total.weighted += [(value.to(device), size) for value, size in entry.weighted]
+        return merged
+
+    def _hand_over(self, fx: str, name: str, entry: _Entry, whole: _Entry, sync: bool) -> None:
+        """The epoch's value grows by ``entry``, and the step's value is that of ``whole``."""
+        reduction, options = entry.reduction(), entry.options
+        values = [whole.latest[turn] for turn in sorted(whole.latest)]
+        value: Any = None if not values else values[0] if len(values) == 1 else reduction(_stack(values), dim=0)
+        step = value = value.values if isinstance(value, tuple) else value
+        size: float = 1
+        if entry.is_metric:
+            value = self._trainer.lightning_module.get_submodule(options["metric_attribute"])
+        elif entry.weighted:
+            # A float, because Lightning averages the processes' sizes and would round whole numbers down.
+            size = float(sum(size for _, size in entry.weighted))
+            if reduction is torch.mean and len(entry.weighted) > 1 and size:
+                value = _stack(value * (count / size) for value, count in entry.weighted).sum()
+            else:
+                value = reduction(_stack(value for value, _ in entry.weighted))
+        self._results.log(fx, name, value, batch_size=size, **options | ({} if sync else {"sync_dist": False}))
+        if options["on_step"] and step is not None and step is not value:
+            self._results[f"{fx}.{name}"]._forward_cache = step

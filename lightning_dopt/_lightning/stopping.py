@@ -1,0 +1,86 @@
+"""Stopping all processes at one step boundary, whichever of them asks."""
+
+from enum import IntEnum
+from types import FrameType
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import override
+
+from lightning_dopt._comm.meeting import Meeting, StopVote
+
+
+class Reason(IntEnum):
+    NONE = 0
+    MAX_STEPS = 1
+    SHOULD_STOP = 2
+    SIGTERM = 3
+    REQUEUE = 4
+
+
+class Signals(_SignalConnector):
+    """Lightning's handlers broadcast and save from wherever the signal finds them. During ``fit``, these only note it."""
+
+    received = Reason.NONE
+
+    @override
+    def register_signal_handlers(self) -> None:
+        self.received = Reason.NONE
+        super().register_signal_handlers()
+
+    @override
+    def _sigterm_notifier_fn(self, signum: Any, frame: FrameType) -> None:
+        if self.trainer.state.fn == "fit":
+            self.received = max(self.received, Reason.SIGTERM)
+        else:
+            super()._sigterm_notifier_fn(signum, frame)
+
+    @override
+    def _slurm_sigusr_handler_fn(self, signum: Any, frame: FrameType) -> None:
+        if self.trainer.state.fn == "fit":
+            self.received = Reason.REQUEUE
+        else:
+            super()._slurm_sigusr_handler_fn(signum, frame)
+
+    def requeue(self) -> None:
+        environment: Any = self.trainer.strategy.cluster_environment  # type: ignore[attr-defined]
+        super()._slurm_sigusr_handler_fn(environment.requeue_signal, None)  # type: ignore[arg-type]
+
+
+class Stopper:
+    def __init__(self, trainer: pl.Trainer, meeting: Meeting) -> None:
+        self._trainer, self._vote = trainer, StopVote(meeting)
+        self.granted = Reason.NONE
+        self.catching_up = False
+        """This process asked to stop, and goes on to where the others are."""
+
+    def gate(self) -> None:
+        trainer = self._trainer
+        signals: Any = trainer._signal_connector
+        wish = signals.received
+        if not wish and trainer.should_stop and trainer.fit_loop._can_stop_early:
+            wish = Reason.SHOULD_STOP
+        # Under manual optimization, processes may count steps differently.
+        if (
+            not wish
+            and not trainer.lightning_module.automatic_optimization
+            and 0 <= trainer.max_steps <= trainer.global_step
+        ):
+            wish = Reason.MAX_STEPS
+        self.granted = Reason(self._vote.gate(int(wish)))
+        self.catching_up = not self.granted and (self.catching_up or bool(wish))
+        if wish == Reason.SHOULD_STOP or self.granted == Reason.SHOULD_STOP:
+            trainer.should_stop = self.granted == Reason.SHOULD_STOP
+        if self.granted >= Reason.SIGTERM:
+            if self.granted == Reason.REQUEUE:
+                signals.requeue()
+            signals.received_sigterm = True
+            raise SIGTERMException
+
+    def is_done(self, by_lightning: bool) -> bool:
+        return bool(self.granted) or (by_lightning and not self.catching_up)
+
+    def close(self) -> None:
+        self._vote.close()

@@ -1,0 +1,69 @@
+"""Pointing a module's tensors at flat storage. It takes microseconds, where copying would take milliseconds."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dopt._flat import Schema, Vector
+
+Slot = tuple[dict[str, Any], str]
+
+
+class Binding:
+    """Some of a module's tensors, and their places in a vector."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], device: torch.device, slots: Mapping[str, Slot] | None = None
+    ) -> None:
+        self.named = dict(tensors)
+        self.tensors = list(tensors.values())
+        self.schema = Schema(tensors, device)
+        self._slots = [(*slots[name], tensor) for name, tensor in tensors.items()] if slots else []
+
+    def point(self, vector: Vector) -> None:
+        for tensor, view in zip(self.tensors, vector.views, strict=True):
+            tensor.data = view
+
+    def reclaim(self, vector: Vector) -> None:
+        """Bring home what the module rebound: ``p.data = p.data.clamp(...)``, ``self.buffer = ...``."""
+        for holder, key, tensor in self._slots:
+            value = holder.get(key)
+            # A buffer that changes its shape or dtype becomes an attribute of its worker.
+            if value is not tensor and value is not None and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
+                tensor.data.copy_(value.detach())
+                holder[key] = tensor
+        if list(map(Tensor.data_ptr, self.tensors)) == vector.pointers:
+            return
+        for (name, tensor), view in zip(self.named.items(), vector.views, strict=True):
+            if tensor.data_ptr() != view.data_ptr():
+                if (tensor.shape, tensor.dtype, tensor.device) != (view.shape, view.dtype, view.device):
+                    raise RuntimeError(
+                        f"The shape, dtype or device of {name} changed in mid-step. Make that change in an epoch hook."
+                    )
+                tensor.data = view.copy_(tensor.data)
+
+    def sources_of(self, new: "Binding") -> dict[str, str]:
+        """For each entry of ``new`` that goes on from one of this binding, that one's name. Pruning renames."""
+        by_identity = {id(tensor): name for name, tensor in self.named.items()}
+        before = {entry.name: (entry.shape, entry.dtype) for entry in self.schema.entries}
+        sources = {name: by_identity.get(id(tensor), name) for name, tensor in new.named.items()}
+        return {
+            e.name: sources[e.name] for e in new.schema.entries if before.get(sources[e.name]) == (e.shape, e.dtype)
+        }
+
+
+def scan_buffers(module: nn.Module, instead: Callable[[str, str, Any], Any], device: torch.device) -> Binding:
+    """The module's dense buffers. ``instead`` may replace one, given its module's name and its own."""
+    tensors: dict[str, Tensor] = {}
+    slots: dict[str, Slot] = {}
+    seen = set()
+    for prefix, owner in module.named_modules():
+        for key, value in owner._buffers.items():
+            value = instead(prefix, key, value)
+            if type(value) is Tensor and value.layout == torch.strided and id(value) not in seen:
+                seen.add(id(value))
+                name = f"{prefix}.{key}" if prefix else key
+                tensors[name], slots[name] = value, (owner._buffers, key)
+    return Binding(tensors, device, slots)

@@ -1,0 +1,136 @@
+"""Clients that take turns in one worker's storage, and sit out as records on the host."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_dopt import _arguments
+from lightning_dopt._comm.transport import Transport
+from lightning_dopt._flat import Vector
+from lightning_dopt._workers.optimizers import copy_state
+from lightning_dopt._workers.overlay import Key
+from lightning_dopt._workers.population import Population
+from lightning_dopt._workers.records import Record, Records, on_host
+
+
+def entries_matching(module: nn.Module, patterns: Sequence[str], argument: str | None = None) -> set[str]:
+    """The entries that match under any of their names. With ``argument``, a pattern that matches none is refused."""
+    everything = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    matched = set()
+    for pattern in patterns:
+        found = {id(tensor) for name, tensor in everything if fnmatchcase(name, pattern)}
+        if not found and argument is not None:
+            names = [name for name, _ in everything]
+            hint = _arguments.suggestion(pattern, names) or f" Its names begin {', '.join(names[:6])}."
+            raise ValueError(
+                f"The pattern {pattern!r} in `{argument}` matches nothing in the module's state_dict.{hint}"
+            )
+        matched |= found
+    return {name for name, tensor in everything if id(tensor) in matched}
+
+
+class Clients:
+    """``records`` has only the clients that have trained in this process and have something to remember."""
+
+    def __init__(self, population: Population, fresh_states: Mapping[Optimizer, dict]) -> None:
+        self._population, self._fresh_states = population, fresh_states
+        self.seat, self._seat_index = population.workers[0], population.workers[0].index
+        self._codec = Records(population)
+        self._rebound: dict[str, set[Key]] = {"attributes": set(), "settings": set()}
+        self.records: dict[int, Record] = {}
+        population.on_edit.append(self._edit)
+
+    @staticmethod
+    def _entries(record: Record) -> list[dict[str, Tensor]]:
+        return [record["buffers"], record["replica"]["weights"], record["replica"]["written"]]
+
+    def _edit(self, edits: Mapping[str, Tensor]) -> None:
+        values = on_host(edits)
+        for record in self.records.values():
+            for entries in self._entries(record):
+                entries.update({name: values[name] for name in entries.keys() & values.keys()})
+
+    def catch_up(self) -> None:
+        """Forget the clients' own values of what has been set for everyone since the last round."""
+        population = self._population
+        self._codec = Records(population)
+        for field, overlay in (("attributes", population.attributes), ("settings", population.optimizers.settings)):
+            stale = self._rebound[field] - overlay.defaults.keys()
+            self._rebound[field] -= stale
+            for record in self.records.values() if stale else ():
+                values = record.get(field) or record["replica"].get(field, {})
+                for key in stale:
+                    values.pop(key, None)
+
+    def enter(self, client: int | None, weights: Vector, buffers: Vector) -> None:
+        """Give the seat to ``client``, or to nobody. It starts from the given model, but for what it remembers."""
+        population, worker, replica = self._population, self.seat, self.seat.replica
+        worker.index = self._seat_index if client is None else client
+        replica.weights.copy_(weights)
+        worker.buffers.copy_(buffers)
+        worker.attributes, worker.gradients, replica.written = {}, {}, {}
+        optimizers = population.optimizers
+        replica.scaler = optimizers.fresh_scaler()
+        replica.states = {each: copy_state(self._fresh_states.get(each, defaultdict())) for each in optimizers.all}
+        replica.settings = {k: v.clone() for k, v in optimizers.settings.defaults.items() if isinstance(v, Tensor)}
+        if client in self.records:
+            self._codec.into_worker(worker, self.records[client])
+            self._codec.into_replica(replica, self.records[client]["replica"])
+        population.point(worker)
+
+    def leave(self, personal: set[str], keeps_optimizer: bool) -> bool:
+        """Put away what the seated client remembers. Says whether there is any."""
+        worker, replica, codec = self.seat, self.seat.replica, self._codec
+        if not (personal or keeps_optimizer or worker.attributes or replica.scaler is not None):
+            return False
+
+        def own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return on_host({name: tensor for name, tensor in tensors.items() if name in personal})
+
+        state = {"weights": own(replica.weights.named), "written": own(replica.written), **codec.of_scaler(replica)}
+        state |= codec.of_optimizers(replica) if keeps_optimizer else {}
+        self.adopt(
+            worker.index, {"buffers": own(worker.buffers.named), **codec.of_attributes(worker), "replica": state}
+        )
+        return True
+
+    def adopt(self, client: int, record: Record) -> None:
+        population, self.records[client] = self._population, record
+        for field, overlay, values in (
+            ("attributes", population.attributes, record["attributes"]),
+            ("settings", population.optimizers.settings, record["replica"].get("settings", {})),
+        ):
+            self._rebound[field] |= overlay.adopt(values).keys()
+
+    def mean_into(
+        self, model: Mapping[str, Tensor], transport: Transport, clients: int, share_of: Callable[[int], float]
+    ) -> None:
+        """Set ``model``'s entries to their weighted mean over the clients that have trained, on all processes."""
+        own = {
+            client: {name: value for entries in self._entries(record) for name, value in entries.items()}
+            for client, record in sorted(self.records.items())
+            if client < clients
+        }
+        exact = [name for name, tensor in model.items() if not (tensor.is_floating_point() or tensor.is_complex())]
+        first = [(client, {n: entries[n] for n in exact if n in entries}) for client, entries in list(own.items())[:1]]
+        reports = transport.from_all((sum(map(share_of, own)), first))
+        total = sum(share for share, _ in reports)
+        if not total:
+            return
+        lowest = min((each for _, firsts in reports for each in firsts), key=lambda each: each[0])[1]
+        for name, tensor in model.items():
+            if name in exact:
+                tensor.copy_(lowest.get(name, tensor))
+                continue
+            base = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float64))
+            change = torch.zeros_like(base, memory_format=torch.contiguous_format)
+            for client, entries in own.items():
+                value = entries.get(name, base)
+                change.add_(torch.where(value == base, 0, value - base), alpha=share_of(client) / total)
+            change = change.to(tensor.device)
+            transport.sum(change)
+            tensor.copy_(base.to(tensor.device) + change)

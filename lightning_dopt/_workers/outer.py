@@ -1,0 +1,60 @@
+"""An optimizer that steps a shared model: DiLoCo's outer one, FedAvg's server."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_dopt import _plain
+from lightning_dopt._flat import Vector
+
+
+class OuterOptimizer:
+    """Without ``factory`` it is SGD at rate 1. It sees the model tensor by tensor, as layer-wise optimizers need."""
+
+    def __init__(self, factory: Callable[..., Optimizer] | None, model: Vector) -> None:
+        self._factory, self._model = factory, model
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._optimizer: Optimizer | None = None
+
+    def _bind(self, names: Collection[str]) -> Optimizer:
+        """Follow the model, which gains entries when weights are unfrozen."""
+        assert self._factory is not None
+        views, known = self._model.named, self._parameters
+        new = {n: nn.Parameter(views[n]) for n in names if n not in known or known[n].shape != views[n].shape}
+        known |= new
+        if self._optimizer is None:
+            self._optimizer = self._factory(list(new.values()))
+        elif new:
+            self._optimizer.add_param_group({"params": list(new.values())})
+        for name in names:
+            known[name].data = views[name]
+        return self._optimizer
+
+    def step(self, change: Vector) -> None:
+        """Step with the gradient ``−change``, where ``change`` is the mean of x − c. It is overwritten."""
+        if self._factory is None:
+            for name, value in change.named.items():
+                self._model.named[name].add_(value)
+        elif change.named:
+            optimizer = self._bind(change.named)
+            for name, gradient in change.mul_(-1).named.items():
+                self._parameters[name].grad = gradient
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._optimizer is None:
+            return {}
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        groups = [[names.get(p) for p in group["params"]] for group in self._optimizer.param_groups]
+        return {"groups": groups, "optimizer": _plain.encode(self._optimizer.state_dict())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and self._factory is not None:
+            groups = [[name for name in group if name in self._model.named] for group in state["groups"]]
+            if groups == state["groups"]:
+                for group in groups:
+                    optimizer = self._bind(group)
+                optimizer.load_state_dict(_plain.decode(state["optimizer"]))

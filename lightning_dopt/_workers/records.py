@@ -1,0 +1,122 @@
+"""Workers' state as plain records, for checkpoints and for clients that sit out. docs/checkpoints.md has the format."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_dopt import _plain
+from lightning_dopt._flat import LooseVector
+from lightning_dopt._workers.overlay import ABSENT, Overlay, Values
+from lightning_dopt._workers.population import Population
+from lightning_dopt._workers.state import Replica, Worker
+
+Record = dict[str, Any]
+
+
+def on_host(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=copy) for name, tensor in tensors.items()}
+
+
+class Records:
+    """Writes and reads the records of one population. Without ``copy``, tensors on the host are shared."""
+
+    def __init__(self, population: Population, copy: bool = True) -> None:
+        self._population, self._device, self._copy = population, population.device, copy
+        self._names = {parameter: name for name, parameter in population.parameters.items()}
+        self.unsaved: set[str] = set()
+
+    def _encode(self, value: Any) -> Any:
+        return _plain.encode(value, self._device, self._copy)
+
+    def _values(self, values: Values) -> Record:
+        """Each value in a list of one, or of none where the entry was deleted."""
+        record: dict[Any, Any] = {}
+        homes = {id(tensor) for tensor in self._population.buffers.tensors} | set(map(id, self._names))
+        for key, value in values.items():
+            held = [item for _, item in _plain.leaves(value)]
+            if any(id(item) in homes or callable(item) for item in held):
+                continue  # the module's own parts, which it builds again
+            try:
+                record[key] = [] if value is ABSENT else [self._encode(value)]
+            except _plain.NotPlainError:
+                self.unsaved.add(".".join(filter(None, key)))
+        return record
+
+    def _read_values(self, record: Mapping[Any, Any], overlay: Overlay) -> Values:
+        values = {key: _plain.decode(box[0], self._device) if box else ABSENT for key, box in record.items()}
+        return {key: value for key, value in values.items() if key[0] in overlay.spaces}
+
+    def of_worker(self, worker: Worker, gradients: bool) -> Record:
+        pending = {self._names[p]: gradient for p, gradient in worker.gradients.items()} if gradients else {}
+        return {
+            "buffers": on_host(worker.buffers.named, self._copy),
+            "attributes": self._values(worker.attributes),
+            "gradients": on_host(pending, self._copy),
+        }
+
+    def into_worker(self, worker: Worker, record: Record) -> None:
+        population = self._population
+        worker.buffers.load(record.get("buffers", {}))
+        worker.attributes = population.attributes.adopt(self._read_values(record["attributes"], population.attributes))
+        gradients = _plain.decode(record.get("gradients", {}), self._device)
+        worker.gradients = {population.parameters[name]: gradient for name, gradient in gradients.items()}
+
+    def of_optimizers(self, replica: Replica) -> Record:
+        states = [
+            {self._names.get(key, (key,)): self._encode(state) for key, state in replica.states[optimizer].items()}
+            for optimizer in self._population.optimizers.all
+        ]
+        return {"optimizers": states, "settings": self._values(replica.settings)}
+
+    def of_scaler(self, replica: Replica) -> Record:
+        return {"scaler": replica.scaler.state_dict() if replica.scaler is not None else {}}
+
+    def of_attributes(self, worker: Worker) -> Record:
+        return {"attributes": self._values(worker.attributes)}
+
+    def of_replica(self, replica: Replica) -> Record:
+        # Loose weights are every worker's, and so are in the checkpoint's state_dict.
+        weights = {} if isinstance(replica.weights, LooseVector) else on_host(replica.weights.named, self._copy)
+        tensors = {"weights": weights, "written": on_host(replica.written, self._copy)}
+        return tensors | self.of_optimizers(replica) | self.of_scaler(replica) | self.of_stores(replica)
+
+    def into_replica(self, replica: Replica, record: Record) -> None:
+        population, optimizers = self._population, self._population.optimizers
+        replica.weights.load(record.get("weights", {}))
+        replica.written = _plain.decode(record["written"], self._device)
+        for name in replica.written:
+            population.frozen.originals.setdefault(name, population.frozen.parameters[name].data)
+        for optimizer, states in zip(optimizers.all, record.get("optimizers", ()), strict=False):
+            keys = [key[0] if isinstance(key, tuple) else population.parameters[key] for key in states]
+            values = _plain.decode(list(states.values()), self._device)
+            replica.states[optimizer] = defaultdict(dict, zip(keys, values, strict=True))
+        if "settings" in record:
+            replica.settings = optimizers.settings.adopt(self._read_values(record["settings"], optimizers.settings))
+        if replica.scaler is not None and record["scaler"]:
+            replica.scaler.load_state_dict(record["scaler"])
+        self.into_stores(replica, record)
+
+    def of_stores(self, owner: Replica | None) -> Record:
+        vectors = {name: store.vectors.get(owner) for name, store in self._population.stores.items()}
+        return {"state": {name: on_host(vector.named, self._copy) for name, vector in vectors.items() if vector}}
+
+    def into_stores(self, owner: Replica | None, record: Record) -> None:
+        for name, store in self._population.stores.items():
+            if owner in store.vectors:
+                store.vectors[owner].load(record.get("state", {}).get(name, {}))
+
+    def of_common(self) -> Record:
+        """Numbers and tensors that hooks have set for all workers. Objects, such as data sets, are left alone."""
+        simple = Tensor | bool | int | float | str | None
+        common = self._population.attributes.common
+        return self._values(
+            {k: v for k, v in common.items() if all(isinstance(x, simple) for _, x in _plain.leaves(v))}
+        )
+
+    def into_common(self, record: Record) -> None:
+        attributes = self._population.attributes
+        for key, value in self._read_values(record, attributes).items():
+            attributes.put(key, value)
+            attributes.common[key] = value

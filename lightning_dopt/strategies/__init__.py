@@ -1,0 +1,49 @@
+"""One file per algorithm. Importing this registers their lower-case names with Lightning."""
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+from lightning_dopt.strategies.allreduce import AllReduceSGD
+from lightning_dopt.strategies.base import WorkerStrategy
+from lightning_dopt.strategies.elastic import ElasticAveraging
+from lightning_dopt.strategies.fedavg import FedAvg
+from lightning_dopt.strategies.gem import AGEM, GEM
+from lightning_dopt.strategies.gossip import DecentralizedSGD
+from lightning_dopt.strategies.local_sgd import DiLoCo, LocalSGD
+from lightning_dopt.strategies.parle import Parle
+from lightning_dopt.strategies.random_search import RandomSearch
+from lightning_dopt.topologies import _NAMED
+
+__all__ = [
+    "AGEM",
+    "GEM",
+    "AllReduceSGD",
+    "DecentralizedSGD",
+    "DiLoCo",
+    "ElasticAveraging",
+    "FedAvg",
+    "LocalSGD",
+    "Parle",
+    "RandomSearch",
+    "WorkerStrategy",
+]
+
+
+def _register() -> None:
+    kinds = {
+        "allreduce": AllReduceSGD,
+        "local_sgd": LocalSGD,
+        "diloco": DiLoCo,
+        "elastic": ElasticAveraging,
+        "parle": Parle,
+        "fedavg": FedAvg,
+        "random_search": RandomSearch,
+        "gem": GEM,
+        "agem": AGEM,
+    }
+    for name, kind in kinds.items():
+        StrategyRegistry.register(f"dopt_{name}", kind, kind.__name__, override=True)
+    for name in _NAMED:
+        StrategyRegistry.register(f"dopt_{name}", DecentralizedSGD, f"Gossip: {name}", override=True, topology=name)
+
+
+_register()

@@ -1,0 +1,164 @@
+"""FedAvg against a plain loop, with clients of 5, 24 and 11 samples."""
+
+import math
+from fnmatch import fnmatch
+from functools import partial
+
+import pytest
+import torch
+
+from lightning_dopt import ClientMonitor, FedAvg, load_workers
+from tests.algorithms.plain import SHAPES, START, Replica, Stepper, quantised, state_dict
+from tests.algorithms.problem import (
+    ADAM,
+    BATCH,
+    DECAY,
+    MOMENTUM,
+    assert_same,
+    distance,
+    everywhere,
+    fit,
+    samples,
+    shards_of,
+    weights_of,
+)
+
+*CLIENTS, SPARE = shards_of([5, 24, 11, 6])
+DATA, ROUNDS = samples(46), 3
+OWNERS = [name for name, shape in SHAPES.items() for _ in range(shape.numel())]
+OWNERS += ["net.2.running_mean"] * 4 + ["net.2.running_var"] * 4
+HEAD, NORM, WEIGHTS = ["net.3.*"], ["net.2.*"], len(START)
+
+
+def matching(patterns):
+    return torch.tensor([any(fnmatch(name, pattern) for pattern in patterns) for name in OWNERS])
+
+
+def floats(state):
+    return {name: value for name, value in state.items() if value.is_floating_point()}
+
+
+def as_state(model):
+    return floats(state_dict(model[:WEIGHTS], model[WEIGHTS:].view(2, 4), 0))
+
+
+class Client(Replica):
+    """A model is its weights and then its statistics, in one vector."""
+
+    def __init__(self, shard):
+        super().__init__(DATA, [shard])
+        self.size, self.steps_per_pass = len(shard), math.ceil(len(shard) / BATCH)
+
+    @property
+    def model(self):
+        return torch.cat([self.x, self.statistics[0].flatten()])
+
+    def train(self, model, steps, round_index, mu=0):
+        self.x, self.statistics = model[:WEIGHTS], [model[WEIGHTS:].view(2, 4).clone()]
+        self.optimizer.param_groups[0]["lr"] = MOMENTUM.keywords["lr"] * DECAY**round_index
+        for _ in range(steps):
+            self.descend(self.gradient() + mu * (self.x - model[:WEIGHTS]))
+
+
+def plain_fedavg(cohorts, **options):
+    """The consensus, and the personal model of each client that has trained."""
+    clients, server, trained = [Client(shard) for shard in CLIENTS], Client(SPARE), set()
+    outer = Stepper(options.get("server_optimizer", partial(torch.optim.SGD, lr=1)))
+    personal = matching(options.get("personal", []))
+    returned = matching(options.get("aggregate", ["*"])) & ~personal
+
+    def mean_over(members, term):
+        shares = {k: 1 if options.get("weighting") == "uniform" else clients[k].size for k in members}
+        return sum(share * term(clients[k]) for k, share in shares.items()) / sum(shares.values())
+
+    c = server.model
+    for index, cohort in enumerate(cohorts):
+        if "server_data" in options:
+            server.train(c, server.steps_per_pass, index)
+            c = server.model
+        for k in cohort:
+            client = clients[k]
+            if options.get("reset_optimizer", True):
+                client.optimizer.state.clear()
+            steps = options.get("local_steps") or options.get("local_epochs", 1) * client.steps_per_pass
+            start = torch.where(personal, client.model, c) if k in trained else c
+            client.train(start, steps, index, options.get("proximal_mu", 0))
+            trained.add(k)
+        outer.x = c[:WEIGHTS]
+        outer.descend(mean_over(cohort, lambda client: quantised(outer.x - client.x, options.get("compression"))))
+        c = torch.where(returned, torch.cat([outer.x, mean_over(cohort, lambda client: client.model)[WEIGHTS:]]), c)
+    consensus = torch.where(personal, mean_over(trained, lambda client: client.model), c)
+    return as_state(consensus), {k: as_state(torch.where(personal, clients[k].model, c)) for k in trained}
+
+
+def federate(processes, rounds=ROUNDS, seed=0, **options):
+    """The cohorts, the consensus and the clients' models."""
+
+    def run():
+        monitor, strategy = ClientMonitor(), FedAvg(workers=3, partition=CLIENTS, seed=seed, **options)
+        model, trainer = fit(strategy, DATA, processes, max_epochs=rounds, callbacks=[monitor])
+        assert trainer.global_step == trainer.current_epoch == rounds
+        trainer.save_checkpoint("federated.ckpt")
+        cohorts = [list(cohort) for cohort in monitor.cohorts]
+        return cohorts, floats(weights_of(model)), [floats(state) for state in load_workers("federated.ckpt")]
+
+    first, *others = everywhere(processes, run)
+    for other in others:
+        assert_same(other, first, 1e-12)
+    return first
+
+
+CASES = {
+    "defaults": {},
+    "uniform weighting": {"weighting": "uniform"},
+    "two local epochs": {"local_epochs": 2},
+    "local steps": {"local_steps": 3},
+    "sampled clients": {"workers_per_round": 2},
+    "fedprox": {"proximal_mu": 0.7},
+    "fedavgm": {"server_optimizer": partial(torch.optim.SGD, lr=0.8, momentum=0.9)},
+    "fedadam": {"server_optimizer": ADAM},
+    "optimizer state kept": {"reset_optimizer": False, "workers_per_round": 2},
+    "server data": {"server_data": SPARE},
+    "head only": {"aggregate": HEAD},
+    "head only, server data and adam": {"aggregate": HEAD, "server_data": SPARE, "server_optimizer": ADAM},
+    "fedper": {"personal": HEAD},
+    "fedbn, sampled and uniform": {"personal": NORM, "workers_per_round": 2, "weighting": "uniform"},
+    "aggregate and personal": {"aggregate": ["net.0.*"], "personal": HEAD},
+    "sampled, proximal steps": {"workers_per_round": 1, "local_steps": 3, "proximal_mu": 0.3, "server_data": SPARE},
+}
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("case", CASES)
+def test_each_option_follows_the_equations(case, processes):
+    options = CASES[case]
+    cohorts, consensus, clients = federate(processes, **options)
+    assert [len(set(cohort)) for cohort in cohorts] == [options.get("workers_per_round", 3)] * ROUNDS
+    expected, personal = plain_fedavg(cohorts, **options)
+    assert_same(consensus, expected)
+    if "personal" in options:
+        assert_same({k: clients[k] for k in personal}, personal)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_compression_rounds_each_clients_change(processes):
+    cohorts, consensus, _ = federate(processes, compression="fp16")
+    assert_same(consensus, plain_fedavg(cohorts, compression="fp16")[0], 1e-9 if processes == 1 else 3e-3)
+    assert distance(consensus, plain_fedavg(cohorts)[0]) > 1e-6
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_personal_layers_are_as_a_client_left_them_after_it_sits_out(processes):
+    cohorts, consensus, clients = federate(processes, rounds=10, workers_per_round=1, personal=HEAD, local_steps=2)
+    turns = [[index for index, cohort in enumerate(cohorts) if k in cohort] for k in range(3)]
+    assert any(later - earlier > 2 for rounds in turns for earlier, later in zip(rounds, rounds[1:], strict=False))
+    expected, personal = plain_fedavg(cohorts, personal=HEAD, local_steps=2)
+    assert_same((consensus, {k: clients[k] for k in personal}), (expected, personal))
+
+
+def test_the_seed_alone_decides_cohorts_and_weights():
+    run = partial(federate, rounds=6, workers_per_round=2, local_steps=1)
+    alone = run(1, seed=5)
+    assert_same(run(3, seed=5), alone)
+    assert len({frozenset(cohort) for cohort in alone[0]}) > 1
+    assert run(1, seed=6)[0] != alone[0]

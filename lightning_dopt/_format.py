@@ -1,6 +1,7 @@
 """The part of a checkpoint that is ours. docs/checkpoints.md describes it."""
 
 import os
+import pickle
 import zlib
 from typing import Any
 
@@ -20,7 +21,12 @@ def outline(saved: dict[str, Any]) -> int:
     return zlib.crc32("\n".join(sorted(shapes)).encode())
 
 
-def unreadable(path: object, error: BaseException) -> RuntimeError:
+def unreadable(path: object, error: BaseException) -> Exception:
+    if "Unsupported global" in str(error):
+        return pickle.UnpicklingError(
+            f"The checkpoint {path} holds objects, such as hyperparameters, that safe mode refuses. If you trust it, pass"
+            f" `weights_only=False`. ({error})"
+        )
     return RuntimeError(f"The checkpoint {path} can't be read. It may be truncated or damaged. ({error})")
 
 
@@ -43,15 +49,15 @@ def ours(checkpoint: dict[str, Any], path: object) -> dict[str, Any] | None:
     return saved
 
 
-def load_workers(checkpoint_path: str | os.PathLike[str]) -> list[dict[str, Tensor]]:
+def load_workers(checkpoint_path: str | os.PathLike[str], *, weights_only: bool = True) -> list[dict[str, Tensor]]:
     """Each worker's own weights and buffers, as a ``state_dict`` for the unchanged module.
 
     Under FedAvg that is the server's model with the client's personal entries. Tensors that workers have in common
-    are shared between the dicts.
+    are shared between the dicts. ``weights_only`` is that of ``torch.load``.
     """
     with fsspec.open(os.fspath(checkpoint_path), "rb") as file:
         try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)
         except Exception as error:
             raise unreadable(checkpoint_path, error) from error
     saved = ours(checkpoint, checkpoint_path)

@@ -14,28 +14,31 @@ Total = Callable[[Tensor], None]
 """Sums a tensor over the processes, in place."""
 
 
-def products(rows: list[Tensor], others: list[Tensor]) -> Tensor:
+def gram(rows: list[Tensor]) -> Tensor:
     """All inner products, in float64: one float32 product is off by 1e-3 at 11M columns."""
     device = rows[0].device
     width = min(len(rows[0]), max(1024, chunk_width(device) // len(rows)))
-    left = torch.empty(len(rows), width, dtype=torch.float64, device=device)
-    right = torch.empty(len(others), width, dtype=torch.float64, device=device)
-    result = left.new_zeros(len(rows), len(others))
-    for part in chunks(len(rows[0]), width):
-        size = part.stop - part.start
-        for block, vectors in ((left, rows), (right, others)):
-            for target, vector in zip(block, vectors, strict=True):
-                target[:size].copy_(vector[part])
-        result.addmm_(left[:, :size], right[:, :size].T)
+    block = torch.empty(len(rows), width, dtype=torch.float64, device=device)
+    result = block.new_zeros(len(rows), len(rows))
+    for pieces in zip(*(row.split(width) for row in rows), strict=True):
+        part = block[:, : len(pieces[0])]
+        torch._foreach_copy_(part.unbind(), pieces)
+        result.addmm_(part, part.T)
     return result
 
 
-def solve(gram: np.ndarray, linear: np.ndarray) -> np.ndarray:
-    """The u ≥ 0 that minimises ½ uᵀ·gram·u + linear·u. Zero, equal and opposite rows are welcome."""
+def slopes_of(rows: Tensor, point: Tensor) -> Tensor:
+    """``rows @ point`` in short runs of columns, which are summed in float64."""
+    width = chunk_width(rows.device) // 8
+    return torch.stack([rows[:, part] @ point[part] for part in chunks(len(point), width)]).sum(0, dtype=torch.float64)
+
+
+def solve(products: np.ndarray, linear: np.ndarray) -> np.ndarray:
+    """The u ≥ 0 that minimises ½ uᵀ·products·u + linear·u. Zero, equal and opposite rows are welcome."""
     solution = np.zeros(len(linear))
-    live = np.diag(gram) > 0
-    norms = np.sqrt(np.diag(gram)[live])
-    cosines, slopes = gram[np.ix_(live, live)] / np.outer(norms, norms), linear[live] / norms
+    live = np.diag(products) > 0
+    norms = np.sqrt(np.diag(products)[live])
+    cosines, slopes = products[np.ix_(live, live)] / np.outer(norms, norms), linear[live] / norms
     scale = abs(slopes).max(initial=0)
     if scale == 0:
         return solution
@@ -51,17 +54,27 @@ def solve(gram: np.ndarray, linear: np.ndarray) -> np.ndarray:
     return solution
 
 
+def _add_rows(target: Tensor, terms: list[tuple[Tensor, float]]) -> None:
+    """Chunk by chunk, so that ``target`` stays in the cache."""
+    for part in chunks(len(target), chunk_width(target.device)):
+        piece = target[part]
+        for row, weight in terms:
+            piece.add_(row[part], alpha=weight)
+
+
 def project_gem(gradient: Tensor, rows: Tensor, margin: float, total: Total | None = None) -> bool:
     """If any G_t·g < 0, replace g by g + Gᵀv, where v ≥ ``margin`` minimises its norm. Says whether it did.
 
     With ``total``, G is the sum of the processes' ``rows``. Inner products are linear in each part, so
     they cost a few scalars; a whole row is fetched only while its condition fails at the solution so
     far, which is exact. ``rows`` is overwritten. Rows that are not finite are left out.
+
+    One row at margin zero is A-GEM: g − (g·r / r·r) r.
     """
     tasks = list(rows)
 
     def slopes_at(point: Tensor, among: list[int]) -> np.ndarray:
-        slopes = products([tasks[t] for t in among], [point])[:, 0]
+        slopes = slopes_of(rows, point)[among]
         if total is not None:
             total(slopes)
         return slopes.cpu().numpy()
@@ -76,12 +89,11 @@ def project_gem(gradient: Tensor, rows: Tensor, margin: float, total: Total | No
         total(tasks[rest[0]])
         total = None
     if margin:
-        summed = torch.zeros_like(gradient)
-        for t in rest:
-            summed.add_(tasks[t])
+        summed = gradient if total is None else torch.zeros_like(gradient)
+        _add_rows(summed, [(tasks[t], margin) for t in rest])
         if total is not None:
             total(summed)
-        gradient.add_(summed, alpha=margin)
+            gradient.add_(summed)
         slopes = slopes_at(gradient, rest)
 
     fetched: list[Tensor] = []
@@ -93,15 +105,9 @@ def project_gem(gradient: Tensor, rows: Tensor, margin: float, total: Total | No
                 total(tasks[t])
             fetched.append(tasks[t])
             rest.remove(t)
-        table = products(fetched, [*fetched, start]).cpu().numpy()
+        table = gram([*fetched, start])[:-1].cpu().numpy()
         gradient.copy_(start)
-        for row, weight in zip(fetched, solve(table[:, :-1], table[:, -1]), strict=True):
-            if 0 < weight < torch.finfo(gradient.dtype).max:
-                gradient.add_(row, alpha=weight)
+        terms = zip(fetched, solve(table[:, :-1], table[:, -1]), strict=True)
+        _add_rows(gradient, [(row, weight) for row, weight in terms if 0 < weight < torch.finfo(gradient.dtype).max])
         slopes = slopes_at(gradient, rest) if rest else np.empty(0)
     return True
-
-
-def project_agem(gradient: Tensor, reference: Tensor, total: Total | None = None) -> bool:
-    """If g·r < 0, replace g by g − (g·r / r·r) r, which is GEM's projection for one row at margin zero."""
-    return project_gem(gradient, reference[None], 0.0, total)

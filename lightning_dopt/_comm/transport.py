@@ -1,5 +1,6 @@
 """The calls into torch.distributed, with byte counts and errors that name the step and the peer."""
 
+import io
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -45,6 +46,8 @@ class Transport:
         if len(ranks) > 1 and ranks not in self._groups:
             with self.guard():
                 self._groups[ranks] = dist.new_group(list(ranks), timeout=self.timeout)
+            if self._nccl:  # it builds a communicator at first use, which must not be in the middle of an exchange
+                self.sum(torch.zeros(1, device=self.device), ranks)
 
     def disconnect(self) -> None:
         for ranks in [ranks for ranks in self._groups if ranks != self.world]:
@@ -171,16 +174,23 @@ class Transport:
         if self.rank > 0 and not self.alone():
             for value in values:
                 with self.guard(0):
-                    dist.send_object_list([value], 0)
+                    dist.send_object_list([_packed(value)], 0, use_batch=self._nccl)
             with self.guard(0):
-                dist.send_object_list([None], 0)
+                dist.send_object_list([None], 0, use_batch=self._nccl)
             return
         yield from values
         for peer in () if self.alone() else self.world[1:]:
             while True:
                 box: list[Any] = [None]
                 with self.guard(peer):
-                    dist.recv_object_list(box, peer)
+                    dist.recv_object_list(box, peer, use_batch=self._nccl)
                 if box[0] is None:
                     break
-                yield box[0]
+                yield torch.load(io.BytesIO(box[0]), weights_only=False)
+
+
+def _packed(value: Any) -> bytes:
+    """A plain pickle would hold flat storage once for each view of it."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()

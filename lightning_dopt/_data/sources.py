@@ -188,11 +188,16 @@ def _is_plain(sampler: Any) -> bool:
 
 def shard_plan(loader: Any, shards: Any, context: Context, reorder: bool = False) -> plans.ShardPlan:
     """A plan for fixed shards. ``shards`` makes them, given the data set."""
-    sampler, batching = _sampling(loader) if is_indexed(loader) else (getattr(loader, "dataset", loader), None)
+    if not is_indexed(loader):
+        raise ValueError(
+            "An IterableDataset or other stream has no indices, so `partition` can't cut it into shards. Use a DataLoader"
+            " over a map-style data set, or `partition=None` where the strategy allows it."
+        )
+    sampler, batching = _sampling(loader)
     if batching is None or not _is_plain(sampler):
         raise ValueError(
             f"`partition` and the loader's {type(sampler).__name__} would both choose the samples. Use a DataLoader"
-            " over a map-style data set with no sampler, or `partition=None` where the strategy allows it."
+            " with no sampler, or `partition=None` where the strategy allows it."
         )
     shuffle = isinstance(sampler, RandomSampler)
     return plans.ShardPlan(shards(loader.dataset), context.layout.local, batching, context.seed, shuffle, reorder)

@@ -70,15 +70,15 @@ class Feed:
         if not any(source.may_end_early for source in self.sources):
             yield from ((row, step + 1 == steps) for step, row in enumerate(rows, position.batch))
             return
-        row = self._next(rows)
+        row = self._next(rows, position.batch)
         if row is None and position.batches == position.first:
             raise ValueError("A process's training loader has fewer batches than it has workers. Use fewer workers.")
         while row is not None:
-            following = None if position.batch + 1 == steps else self._next(rows)
+            following = None if position.batch + 1 == steps else self._next(rows, position.batch + 1)
             yield row, following is None
             row = following
 
-    def _next(self, rows: Iterator[Row]) -> Row | None:
+    def _next(self, rows: Iterator[Row], steps: int) -> Row | None:
         row = next(rows, None)
         if not self.needs_agreement:
             return row
@@ -87,7 +87,7 @@ class Feed:
         if 0 < (count := int(having)) < self._transport.size:
             rank_zero_warn(
                 "The processes' training loaders have different numbers of batches. The epoch ends for all with the"
-                " shortest, and the others' remaining batches are dropped."
+                f" shortest, after {steps} steps, and the others' remaining batches are dropped."
             )
         return row if count == self._transport.size else None
 

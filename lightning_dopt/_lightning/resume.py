@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_dopt import _format
 from lightning_dopt._layout import Layout
@@ -19,6 +20,7 @@ class Resume:
     path: str
     global_step: int
     saved: dict[str, Any] | None
+    doubles: dict[str, Tensor]
 
     @classmethod
     def read(cls, checkpoint: dict[str, Any], path: Any, module: nn.Module) -> "Resume":
@@ -30,7 +32,16 @@ class Resume:
                     f"The checkpoint {path} is of another model: the shape of {name} is {tuple(shape)} there, and"
                     f" {tuple(parameter.shape)} here."
                 )
-        return cls(str(path), checkpoint.get("global_step", 0), saved)
+        entries = checkpoint.get("state_dict", {}).items()
+        doubles = {name: value for name, value in entries if getattr(value, "dtype", None) == torch.float64}
+        return cls(str(path), checkpoint.get("global_step", 0), saved, doubles)
+
+    def undo_rounding(self, module: nn.Module) -> None:
+        """Under ``64-true`` Lightning loads the weights while the module is still in float32, and converts it then."""
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            exact = self.doubles.pop(name, None)
+            if exact is not None and tensor.dtype == exact.dtype and torch.equal(tensor.cpu(), exact.float().double()):
+                tensor.data.copy_(exact)
 
     def of(self, algorithm: Algorithm) -> dict[str, Any]:
         """What was saved, if this algorithm saved it."""
@@ -65,7 +76,7 @@ class Resume:
             # The Tuner saves before the workers exist.
             if resume.global_step and not os.path.basename(resume.path).startswith((".lr_find", ".scale_batch_size")):
                 rank_zero_warn(
-                    f"Every worker starts from the model saved in {resume.path} (the consensus): {obstacle}."
+                    f"Every worker starts from the saved model, the consensus in {resume.path}: {obstacle}."
                 )
         elif resume and saved and not saved["exact"]:
             rank_zero_warn(

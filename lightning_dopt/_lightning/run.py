@@ -83,6 +83,8 @@ class Run:
         ]
         self._made: set[str] = set()
         self.exact = True
+        self.begun = False
+        """Whether setting up succeeded. If not, there is nothing worth saving."""
 
     def reseed(self, *keys: int) -> None:
         _seeds.seed_globals(_seeds.derive(self.seed, *keys), self.device)

@@ -1,5 +1,6 @@
 """Stopping all processes at one step boundary, whichever of them asks."""
 
+from contextlib import suppress
 from enum import IntEnum
 from types import FrameType
 from typing import Any
@@ -47,6 +48,8 @@ class Signals(_SignalConnector):
     def requeue(self) -> None:
         environment: Any = self.trainer.strategy.cluster_environment  # type: ignore[attr-defined]
         super()._slurm_sigusr_handler_fn(environment.requeue_signal, None)  # type: ignore[arg-type]
+        with suppress(RuntimeError):  # SLURM may end the tasks as soon as it has the request
+            self.trainer.strategy.barrier()  # a task that left earlier could end the job before it is requeued
 
 
 class Stopper:

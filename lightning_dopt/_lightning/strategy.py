@@ -138,6 +138,8 @@ class Engine(Algorithm, DDPStrategy):
     @override
     def setup_distributed(self) -> None:
         if self._processes > 1:
+            if self.group_size != 1:  # gradients in a group and weights between groups use two communicators at once
+                os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
             super().setup_distributed()
 
     @override
@@ -154,6 +156,8 @@ class Engine(Algorithm, DDPStrategy):
             return
         self._callbacks = hooks.callbacks_of(trainer)
         layout = self._agree(trainer, transport)
+        if self._resume is not None:
+            self._resume.undo_rounding(module)
         if self._layer_sync:
             self.model = self._layer_sync.apply(module)
         preflight.copy_from_first(module, transport)
@@ -244,6 +248,7 @@ class Engine(Algorithm, DDPStrategy):
                     saving.restore(run, saved)
                 self._began(resume.saved if resume else None)
                 del resume, saved
+                run.begun = True
                 if not hooks.is_tuning(trainer):
                     rank_zero_info(summary(run))
                     stock_callbacks.warn_of_costs(run)
@@ -251,8 +256,8 @@ class Engine(Algorithm, DDPStrategy):
             first = self._first_exchange()
             if 0 < position.step < first and not hooks.is_tuning(trainer):
                 rank_zero_warn(
-                    f"The run ended at step {position.step}, before its first exchange at step {first}:"
-                    " the workers trained apart. Use a shorter `period`, or train for longer."
+                    f"The run ended at step {position.step}, before its `period` brought the first exchange at step"
+                    f" {first}: the workers trained apart. Use a shorter period, or train for longer."
                 )
         finally:
             self._release(run)
@@ -260,7 +265,7 @@ class Engine(Algorithm, DDPStrategy):
     def _release(self, run: Run) -> None:
         """Keep only what a later ``save_checkpoint`` needs, on the host."""
         try:
-            if run.view.display is not None:
+            if run.view.display is not None and run.begun:
                 run.view.seal()
                 saved = saving.capture(run, copy=False)
                 broken = self._not_finite()

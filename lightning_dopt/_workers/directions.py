@@ -128,7 +128,7 @@ def coefficients_of(losses: Tensor, sigma: float, top: int | None, normalize: bo
     if top is not None:
         ranks = torch.where(kept, losses.amin(1), torch.inf).argsort(stable=True).argsort()
         kept &= ranks < top
-    count = kept.sum().clamp(min=1)
+    count = kept.sum(dtype=losses.dtype).clamp(min=1)
     scale: Tensor | float = 2 * sigma
     if normalize:
         # Measured from the lowest, so that equal losses have a deviation of exactly zero.

@@ -16,7 +16,8 @@ Record = dict[str, Any]
 
 
 def on_host(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=copy) for name, tensor in tensors.items()}
+    # torch.save refuses a complex view beside real views of the same storage.
+    return {name: tensor.detach().to("cpu", copy=copy or tensor.is_complex()) for name, tensor in tensors.items()}
 
 
 class Records:

@@ -22,6 +22,10 @@ from lightning_dopt._workers.directions import Directions, InPlaceDirections, co
 from lightning_dopt.strategies.base import WorkerStrategy
 
 
+def _sum_of_known(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, a + b))
+
+
 class RandomSearch(WorkerStrategy):
     """Estimates the gradient from losses at θ ± σδ, for Gaussian directions δ (ARS, Mania et al. 2018; MeZO).
 
@@ -112,8 +116,8 @@ class RandomSearch(WorkerStrategy):
     @override
     def start(self) -> None:
         self._best = self.shared_state("best") if self.keep_best else None
-        self._pending: list[tuple[int, Tensor]] = []
-        """The batches since the last update, each with its directions' coefficients."""
+        self._losses: Tensor | None = None
+        """The sum over this step's batches so far. They share their directions, and so act as one large batch."""
         self._counts = {"forward_passes": 0, "scored": 0, "kept": 0}
         self._norm = torch.zeros(())
         self._overflowed: Tensor | None = torch.zeros((), dtype=torch.bool, device=self._run.device)
@@ -129,8 +133,9 @@ class RandomSearch(WorkerStrategy):
             "directions", lambda: InPlaceDirections(weights) if self.in_place else Directions(weights, local)
         )
 
-    def _seeds(self, batch: int, workers: range) -> list[int]:
-        return [derive(self._run.seed, Stream.DIRECTION, batch, k, i) for k in workers for i in range(self.directions)]
+    def _seeds(self, workers: range) -> list[int]:
+        seed, step = self._run.seed, self._run.position.step
+        return [derive(seed, Stream.DIRECTION, step, k, i) for k in workers for i in range(self.directions)]
 
     @override
     def _train(self, turns: list[Turn], boundary: bool) -> list[Turn]:
@@ -155,33 +160,35 @@ class RandomSearch(WorkerStrategy):
         run.population.set_gradients({})
         with passes.forward_only(run):
             losses, scored = self._try_directions(turns)
-            # Only a process whose workers all skipped has to ask the device whether the others did too.
-            if scored or not losses.isnan().all():
-                coefficients = coefficients_of(losses.view(-1, 2), self.sigma, self.top, self.normalize)
-                if not self.normalize or coefficients.any():
-                    self._pending.append((run.position.batches, coefficients / self._trainer.accumulate_grad_batches))
             if self.prioritize is not None and not self.keep_best and (table := self._table):
                 table.note(turns[0].index, losses.mean((1, 2)))
+            # Only a process whose workers all skipped has to ask the device whether the others did too.
+            if scored or not losses.isnan().all():
+                self._losses = losses if self._losses is None else _sum_of_known(self._losses, losses)
             run.stepper.groups.unite(turns[0])
-            if not boundary or not self._pending:
+            if not boundary or self._losses is None:
                 return None
-            self._hand_over_estimate()
+            losses, self._losses = self._losses / self._trainer.accumulate_grad_batches, None
+            coefficients = coefficients_of(losses.view(-1, 2), self.sigma, self.top, self.normalize)
+            if self.normalize and not coefficients.any():
+                return None
+            self._hand_over_estimate(coefficients)
             return None if self.in_place else losses.nanmean()
 
     def _try_directions(self, turns: list[Turn]) -> tuple[Tensor, bool]:
         """Every worker's losses by direction and sign, and whether any local step gave a loss."""
-        run, searcher, batch = self._run, self._searcher(), self._run.position.batches
+        run, searcher = self._run, self._searcher()
         workers, local = run.layout.workers, run.layout.local
         losses = torch.zeros(workers, self.directions, 2, dtype=torch.float64, device=run.device)
         others = [
-            self._seeds(batch, r) if self.in_place else [] for r in (range(local.start), range(local.stop, workers))
+            self._seeds(r) if self.in_place else [] for r in (range(local.start), range(local.stop, workers))
         ]
         scored = False
         with searcher.searching(others[0], others[1], self.sigma):
             for turn, sparing in run.stepper.each(turns, weights=False):
                 k = turn.worker.index
                 points = chain.from_iterable(
-                    searcher.both_signs(s, self.sigma) for s in self._seeds(batch, range(k, k + 1))
+                    searcher.both_signs(s, self.sigma) for s in self._seeds(range(k, k + 1))
                 )
                 with sparing:
                     scored |= passes.score(run, turn, points, losses[k].view(-1))
@@ -193,10 +200,9 @@ class RandomSearch(WorkerStrategy):
             self._overflowed |= losses.isinf().any()
         return losses, scored
 
-    def _hand_over_estimate(self) -> None:
+    def _hand_over_estimate(self, coefficients: Tensor) -> None:
         run, searcher, population = self._run, self._searcher(), self._run.population
-        seeds = [seed for batch, _ in self._pending for seed in self._seeds(batch, range(run.layout.workers))]
-        coefficients, self._pending = torch.cat([each for _, each in self._pending]), []
+        seeds = self._seeds(range(run.layout.workers))
         if isinstance(searcher, InPlaceDirections):
             searcher.descend(seeds, coefficients, population.param_groups())
             # There is no estimate to measure, but in many dimensions the directions are orthogonal and of length √d.
@@ -233,12 +239,13 @@ class RandomSearch(WorkerStrategy):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"pending": self._pending, "counts": self._counts, "table": self._table and self._table.state_dict()}
+        return {"losses": self._losses, "counts": self._counts, "table": self._table and self._table.state_dict()}
 
     @override
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        size = self._run.layout.workers * self.directions
-        self._pending, self._counts = [each for each in state["pending"] if len(each[1]) == size], state["counts"]
+        self._counts = state["counts"]
+        if state["losses"] is not None and state["losses"].shape[1] == self.directions:
+            self._losses = state["losses"]
         if state["table"] and self._table:
             self._table.load_state_dict(state["table"])
 

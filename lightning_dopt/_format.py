@@ -24,8 +24,8 @@ def outline(saved: dict[str, Any]) -> int:
 def unreadable(path: object, error: BaseException) -> Exception:
     if "Unsupported global" in str(error):
         return pickle.UnpicklingError(
-            f"The checkpoint {path} holds objects, such as hyperparameters, that safe mode refuses. If you trust it, pass"
-            f" `weights_only=False`. ({error})"
+            f"The checkpoint {path} holds objects, such as hyperparameters, that safe mode refuses. If you trust it,"
+            f" pass `weights_only=False`. ({error})"
         )
     return RuntimeError(f"The checkpoint {path} can't be read. It may be truncated or damaged. ({error})")
 

@@ -95,7 +95,8 @@ def decode(value: Any, device: torch.device = CPU) -> Any:
 
 
 def _loaded_class(name: str) -> Any:
-    pending, seen = [object], set()
+    pending: list[type] = [object]
+    seen: set[int] = set()
     while pending:
         kind = pending.pop()
         # A spawned process knows the script as __mp_main__.

@@ -281,10 +281,10 @@ def _balanced(matrix: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.") from None
     if array.ndim != 2:
         raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.")
-    for k, j in np.argwhere(~(array >= 0) | np.isinf(array)):
+    for k, j in np.argwhere(~(array >= 0) | np.isinf(array)).tolist():
         raise ValueError(f"{name} has {array[k, j]} in row {k}, column {j}. Weights must be finite and not negative.")
     for line, sums in (("row", array.sum(1)), ("column", array.sum(0))):
-        for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7):
+        for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():
             raise ValueError(f"{name} is not doubly stochastic: {line} {k} sums to {sums[k]:.4g}, not to 1.")
     for _ in range(10_000):  # Sinkhorn's iteration
         if max(abs(array.sum(0) - 1).max(), abs(array.sum(1) - 1).max()) < 1e-14 * math.sqrt(len(array)):

@@ -172,6 +172,6 @@ def test_more_workers_than_memory_can_hold_are_refused_with_the_estimate():
 def test_task_gradients_that_cannot_fit_are_refused_with_a_pointer_to_agem():
     memory = dopt.EpisodicMemory(per_task=1)
     fit(dopt.GEM(memory=memory), samples(3), module=Large, max_epochs=1)
-    memory.tasks *= 10**6
+    memory.tasks *= 10**5
     with pytest.raises((MemoryError, ValueError, RuntimeError), match="A-?GEM"):
         fit(dopt.GEM(memory=memory), samples(3), module=Large, max_epochs=1)

@@ -51,8 +51,8 @@ def every(kind, steps=(1, 2, 3, 4), workers=(0, 1, 2, 3)):
 @pytest.mark.parametrize(
     ("strategy", "expected"),
     [
-        (dopt.AllReduceSGD, every("gradients", workers=[0])),
-        (dopt.GEM, every("gradients", workers=[0])),
+        (dopt.AllReduceSGD, every("gradients")),
+        (dopt.GEM, every("gradients")),
         (partial(dopt.DecentralizedSGD, period=2), every("weights", [2, 4])),
         (partial(dopt.DecentralizedSGD, "complete", overlap=False), every("weights")),
         (partial(dopt.LocalSGD, period=3), every("weights", [3])),
@@ -70,7 +70,8 @@ def test_both_hooks_run_around_every_exchange(strategy, expected):
         assert exchange.kind == "losses" or all(set(named(START)) <= set(tensors) for tensors in exchange.values())
 
     train(strategy, [SHARD] * 4, max_steps=4, callbacks=[Hooks(partial(note, before), partial(note, after))])
-    assert before == after == expected
+    assert before == expected
+    assert after == [(step, kind, [0] if kind == "gradients" else workers) for step, kind, workers in expected]
 
 
 def clip(exchange):
@@ -342,9 +343,11 @@ class Noisy(Regression):
     def __init__(self):
         super().__init__()
         self.net[1] = nn.Sequential(nn.Tanh(), nn.Dropout(0.5))
-        self.validated = []
+        self.validated, self.probed = [], []
 
     def training_step(self, batch, batch_idx):
+        if not torch.is_grad_enabled():
+            self.probed.append(batch[0])
         self.log("loss", loss := self.loss(batch), on_epoch=True)
         return loss
 
@@ -360,17 +363,18 @@ def recalibrated(processes, callbacks, shuffle=False):
         trainer.fit(model, DataLoader(data, BATCH, shuffle=shuffle), DataLoader(data, 36))
         trainer.save_checkpoint("last.ckpt")
         shown = [*model.validated, torch.load("last.ckpt")["state_dict"], weights_of(model)]
-        return shown, dopt.load_workers("last.ckpt"), dict(trainer.callback_metrics)
+        return shown, model.probed[-12:], dopt.load_workers("last.ckpt"), dict(trainer.callback_metrics)
 
     return first_of(processes, run)
 
 
-@both_layouts
-def test_the_consensus_is_validated_saved_and_returned_with_statistics_of_its_own(processes):
-    shown, _, _ = recalibrated(processes, [dopt.BatchNormRecalibration(batches=12)])
+def test_the_consensus_is_validated_saved_and_returned_with_statistics_of_its_own():
+    shown, probed, _, _ = recalibrated(1, [dopt.BatchNormRecalibration(batches=12)])
     assert len(shown) == 4
+    assert_same(torch.cat(probed).sort(0).values, samples(36).tensors[0].sort(0).values)
+    assert_same(recalibrated(2, [dopt.BatchNormRecalibration(batches=12)])[0], shown)
     for state in shown:
-        hidden = nn.functional.linear(samples(36).tensors[0], state["net.0.weight"], state["net.0.bias"]).tanh()
+        hidden = nn.functional.linear(torch.cat(probed), state["net.0.weight"], state["net.0.bias"]).tanh()
         assert_same(state["net.2.running_mean"], hidden.mean(0))
         assert_same(state["net.2.running_var"], hidden.view(12, BATCH, 4).var(1).mean(0))
 
@@ -378,4 +382,4 @@ def test_the_consensus_is_validated_saved_and_returned_with_statistics_of_its_ow
 @both_layouts
 def test_recalibration_leaves_the_workers_the_data_order_and_the_logs_alone(processes):
     watched = recalibrated(processes, [dopt.BatchNormRecalibration(batches=5)], shuffle=True)
-    assert_same(watched[1:], recalibrated(processes, [], shuffle=True)[1:], 0)
+    assert_same(watched[2:], recalibrated(processes, [], shuffle=True)[2:], 0)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from scipy.optimize import lsq_linear
 
-from lightning_dopt._projection import products, project_agem, project_gem
+from lightning_dopt._projection import gram, project_gem
 from tests.algorithms.solver import projected
 from tests.support.processes import on_processes
 
@@ -111,15 +111,13 @@ def test_hand_calculations(rows, margin, expected, changed):
 )
 def test_agem_removes_the_conflicting_component(reference, expected, changed):
     gradient = torch.tensor([1.0, -1.0])
-    assert project_agem(gradient, torch.tensor(reference).float()) == changed
+    assert project_gem(gradient, torch.tensor([reference]).float(), 0.0) == changed
     assert gradient.tolist() == pytest.approx(expected, abs=1e-6)
 
 
 def test_products_of_long_float32_rows_are_summed_in_float64():
     rows = torch.rand(3, 1_000_003)
-    torch.testing.assert_close(
-        products(list(rows), list(rows[:2])), rows.double() @ rows[:2].double().T, rtol=1e-12, atol=0
-    )
+    torch.testing.assert_close(gram(list(rows)), rows.double() @ rows.double().T, rtol=1e-12, atol=0)
 
 
 def test_rows_spread_over_processes_give_the_projection_of_their_sum():

@@ -42,8 +42,8 @@ class Batching:
                 )
             if self.batches_in(size) == 0:
                 raise ValueError(
-                    f"With `drop_last=True`, worker {worker} gets no batch: it has {size} samples, and the batch size is"
-                    f" {self.size}. Use `drop_last=False`, a smaller batch or fewer workers."
+                    f"With `drop_last=True`, worker {worker} gets no batch: it has {size} samples, and the batch size"
+                    f" is {self.size}. Use `drop_last=False`, a smaller batch or fewer workers."
                 )
 
 

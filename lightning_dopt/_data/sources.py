@@ -190,8 +190,8 @@ def shard_plan(loader: Any, shards: Any, context: Context, reorder: bool = False
     """A plan for fixed shards. ``shards`` makes them, given the data set."""
     if not is_indexed(loader):
         raise ValueError(
-            "An IterableDataset or other stream has no indices, so `partition` can't cut it into shards. Use a DataLoader"
-            " over a map-style data set, or `partition=None` where the strategy allows it."
+            "An IterableDataset or other stream has no indices, so `partition` can't cut it into shards. Use a"
+            " DataLoader over a map-style data set, or `partition=None` where the strategy allows it."
         )
     sampler, batching = _sampling(loader)
     if batching is None or not _is_plain(sampler):

@@ -1,20 +1,19 @@
 """Learning tasks in sequence under any strategy: when a task ends, and the projection at each update."""
 
-import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import lightning.pytorch as pl
-import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from lightning_dopt import _plain, _seeds
 from lightning_dopt._comm.transport import Transport
-from lightning_dopt._data.memory import EpisodicMemory, draw_task, own_copy
-from lightning_dopt._data.sources import IndexedSource, Source
+from lightning_dopt._data.memory import EpisodicMemory
+from lightning_dopt._data.recall import Recall, draw_task
+from lightning_dopt._data.sources import Source
 from lightning_dopt._flat import widened
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.courier import send_home
@@ -64,6 +63,7 @@ class Continual:
         self._trainer, self._transport, self._memory, self._seed = trainer, transport, memory, seed
         self._margin, self._epochs_per_task, self._sources = margin, epochs_per_task, sources
         self._replay = Replayer(trainer)
+        self._recall: Recall | None = None
         self._storage = torch.empty(0, 0)
         self._trained = self._provisional = False
         self._batches = 0
@@ -73,8 +73,8 @@ class Continual:
     def warn_if_spent(self) -> None:
         if self._trainer.global_step and _spent(self._trainer, self._trainer.current_epoch):
             rank_zero_warn(
-                "This Trainer has reached its `max_epochs` or `max_steps`, so the task is neither trained nor remembered."
-                " Make a new Trainer for each task, with the same EpisodicMemory."
+                "This Trainer has reached its `max_epochs` or `max_steps`, so the task is neither trained nor"
+                " remembered. Make a new Trainer for each task, with the same EpisodicMemory."
             )
 
     def begin(self) -> None:
@@ -126,7 +126,7 @@ class Continual:
             self._trained, self._provisional = False, provisional
 
     def _take_up_again(self) -> None:
-        """The checkpoint was saved as a fit ended. With the same data this is that task, and with other data the next."""
+        """The checkpoint was saved as a fit ended. With the same data this is that task, else the next."""
         self._provisional, tasks = False, self._memory.tasks
         try:
             self._continued = (
@@ -144,8 +144,7 @@ class Continual:
         weights = self._weights()
         if not self._memory.tasks or all(weight.grad is None for weight in weights):
             return
-        jobs = self._jobs()
-        storage = self._zeroed(1 + len(jobs), weights)
+        storage = self._zeroed(2 if self._margin is None else 1 + len(self._memory), weights)
         sizes = [weight.numel() for weight in weights]
         gradient, *rows = (
             [part.view(w.shape) for part, w in zip(row.split(sizes), weights, strict=True)] for row in storage
@@ -153,7 +152,7 @@ class Continual:
         for target, weight in zip(gradient, weights, strict=True):
             if weight.grad is not None:
                 target.copy_(weight.grad.to_dense())
-        self._fill(rows, jobs, weights, still_scaled)
+        self._fill(rows, weights, still_scaled)
         total = None if self._transport.alone() else self._transport.sum
         self._updates += 1
         if not project_gem(storage[0], storage[1:], self._margin or 0.0, total):
@@ -175,59 +174,20 @@ class Continual:
             self._storage = torch.empty(shape, dtype=dtype, device=self._transport.device)
         return self._storage.zero_()
 
-    def _jobs(self) -> list[list[list[Any]]]:
-        """For each row of the projection, its samples task by task, since a batch may choose a head by its task."""
-        tasks = self._memory.tasks
-        if self._margin is not None:
-            return [[task] for task in tasks]
-        ends = np.cumsum([len(task) for task in tasks])
-        random = _seeds.numpy_generator(self._seed, Stream.REPLAY, len(tasks), self._trainer.global_step)
-        drawn = np.sort(random.choice(ends[-1], min(self._memory.per_task, ends[-1]), replace=False))
-        parts = np.split(drawn, np.searchsorted(drawn, ends[:-1]))
-        return [
-            [[task[i] for i in part - end] for task, part, end in zip(tasks, parts, ends, strict=True) if len(part)]
-        ]
-
-    def _batches_of(self, jobs: list[list[list[Any]]]) -> Iterator[tuple[int, list[Any], float]]:
-        """(row, samples, their share of the row), in near-equal batches that don't depend on the layout."""
-        source = self._sources()[0]
-        if not isinstance(source.loader, DataLoader) or source.loader.batch_sampler is None:
-            width = 1  # the loader's items are batches already
-        else:
-            width = (
-                self._memory.batch_size
-                or source.loader.batch_size
-                or (source.batch_size() if isinstance(source, IndexedSource) else 1)
-            )
-        for row, parts in enumerate(jobs):
-            total = sum(map(len, parts))
-            for part in parts:
-                count = math.ceil(len(part) / width)
-                for index in range(count):
-                    samples = part[index * len(part) // count : (index + 1) * len(part) // count]
-                    yield row, samples, len(samples) / total
-
-    def _collate(self, samples: list[Any], loader: Any) -> Any:
-        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
-            batch = own_copy(samples[0])  # the step may change it
-            return loader.collate_fn(batch) if isinstance(loader, DataLoader) else batch
-        lone = len(samples) == 1 and any(
-            isinstance(m, nn.BatchNorm1d) for m in self._trainer.lightning_module.modules()
-        )
-        return loader.collate_fn(samples * 2 if lone else samples)  # BatchNorm refuses a batch of one
-
-    def _fill(self, rows: list[list[Tensor]], jobs: list[list[list[Any]]], weights: list[Tensor], scaled: bool) -> None:
+    def _fill(self, rows: list[list[Tensor]], weights: list[Tensor], scaled: bool) -> None:
         """This process's part of each row. The batches are dealt out in turn."""
-        trainer, transport, loader = self._trainer, self._transport, self._sources()[0].loader
+        trainer, transport, source = self._trainer, self._transport, self._sources()[0]
+        if self._recall is None or self._recall.source is not source:
+            pairs = any(isinstance(layer, nn.BatchNorm1d) for layer in trainer.lightning_module.modules())
+            self._recall = Recall(self._memory, source, pairs)
+        seed = _seeds.derive(self._seed, Stream.REPLAY, len(self._memory), trainer.global_step)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scale = None if scaler is None else scaler.scale(torch.ones((), device=transport.device))
+        batches = enumerate(self._recall.batches(seed if self._margin is None else None))
         with _seeds.preserved(transport.device), rehearsal(trainer) as snapshot, torch.enable_grad():
-            for number, (row, samples, share) in enumerate(self._batches_of(jobs)):
-                if number % transport.size != transport.rank:
-                    continue
-                seed = _seeds.derive(self._seed, Stream.REPLAY, len(self._memory), trainer.global_step, number)
-                _seeds.seed_globals(seed, transport.device)
-                loss = self._replay(self._collate(samples, loader))
+            for number, (row, samples, share) in islice(batches, transport.rank, None, transport.size):
+                _seeds.seed_globals(_seeds.derive(seed, number), transport.device)
+                loss = self._replay(self._recall.collate(samples))
                 if loss is not None and loss.requires_grad:
                     gradients = torch.autograd.grad(loss if scale is None else loss * scale, weights, allow_unused=True)
                     for target, gradient in zip(rows[row], gradients, strict=True):

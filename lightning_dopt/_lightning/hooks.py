@@ -1,5 +1,6 @@
 """Calling hooks, and knowing which are worth calling."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import lightning.pytorch as pl
@@ -47,6 +48,10 @@ def call_module(trainer: pl.Trainer, hook: str, *args: Any) -> Any:
 
 def call_strategy(trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any) -> Any:
     return call._call_strategy_hook(trainer, hook, *args, **kwargs)
+
+
+def profiled(trainer: pl.Trainer, name: str) -> AbstractContextManager[Any]:
+    return trainer.profiler.profile(name)  # type: ignore[attr-defined]
 
 
 def to_device(trainer: pl.Trainer, batch: Any) -> Any:

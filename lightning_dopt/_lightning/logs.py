@@ -98,7 +98,8 @@ class Logs:
             self._warned = True
             rank_zero_warn(
                 "`self.log(..., sync_dist=True)` on a training step ties all processes together at that step, which"
-                " undoes the gain of sparse or rare exchanges. Pass `on_step=False, on_epoch=True`, or drop `sync_dist`."
+                " undoes the gain of sparse or rare exchanges. Pass `on_step=False, on_epoch=True`, or drop"
+                " `sync_dist`."
             )
 
     def _gather(self, entries: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
@@ -117,7 +118,7 @@ class Logs:
         reduction, options = entry.reduction(), entry.options
         values = [whole.latest[turn] for turn in sorted(whole.latest)]
         value: Any = None if not values else values[0] if len(values) == 1 else reduction(_stack(values), dim=0)
-        step = value = value.values if isinstance(value, tuple) else value
+        step = value = value[0] if isinstance(value, tuple) else value
         size: float = 1
         if entry.is_metric:
             value = self._trainer.lightning_module.get_submodule(options["metric_attribute"])

@@ -9,6 +9,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.states import RunningStage
 from typing_extensions import override
 
+from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.run import Run
 from lightning_dopt._patching import patched
 
@@ -111,7 +112,7 @@ class EpochLoop(_TrainingEpochLoop):
         self._finish_step(data_fetcher)
         with closing(run.feed.epoch(position)) as rows:  # type: ignore[type-var]
             while not position.last and not run.stopper.is_done(self.done):
-                with self.trainer.profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
+                with hooks.profiled(self.trainer, "[_TrainingEpochLoop].train_dataloader_next"):
                     item = next(rows, None)
                 if item is None:
                     position.last = True

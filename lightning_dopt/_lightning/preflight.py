@@ -42,8 +42,8 @@ def check_module(trainer: pl.Trainer, algorithm: Algorithm, layout: Layout) -> N
     for entry, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
-                f"{entry} belongs to a lazy module, and has no shape yet. Run one batch through the module before `fit`,"
-                " or in its `setup` hook."
+                f"{entry} belongs to a lazy module, and has no shape yet. Run one batch through the module before"
+                " `fit`, or in its `setup` hook."
             )
         if tensor.requires_grad and tensor.layout != torch.strided:
             raise ValueError(
@@ -60,8 +60,8 @@ def check_module(trainer: pl.Trainer, algorithm: Algorithm, layout: Layout) -> N
     synchronised = trainer.strategy._layer_sync or any(isinstance(m, nn.SyncBatchNorm) for m in module.modules())  # type: ignore[attr-defined]
     if synchronised and not like_ddp:
         raise ValueError(
-            "`sync_batchnorm` needs all workers in the same forward pass at once, which only AllReduceSGD with one worker"
-            " per process has. Turn it off; BatchNormRecalibration gives the consensus fitting statistics."
+            "`sync_batchnorm` needs all workers in the same forward pass at once, which only AllReduceSGD with one"
+            " worker per process has. Turn it off; BatchNormRecalibration gives the consensus fitting statistics."
         )
     if module.automatic_optimization:
         return

@@ -75,9 +75,7 @@ class Resume:
             saved, position.first = None, position.batches
             # The Tuner saves before the workers exist.
             if resume.global_step and not os.path.basename(resume.path).startswith((".lr_find", ".scale_batch_size")):
-                rank_zero_warn(
-                    f"Every worker starts from the saved model, the consensus in {resume.path}: {obstacle}."
-                )
+                rank_zero_warn(f"Every worker starts from the saved model, the consensus in {resume.path}: {obstacle}.")
         elif resume and saved and not saved["exact"]:
             rank_zero_warn(
                 f"The checkpoint {resume.path} is inexact: it was saved in mid-step or without some state, so this run"

@@ -113,7 +113,7 @@ class Stepper:
         self.in_step, self.losses, self._begun = True, {}, False
         try:
             with (
-                trainer.profiler.profile("run_training_batch"),
+                hooks.profiled(trainer, "run_training_batch"),
                 self._counters.step(as_one=rounds),
                 self._turns(rounds),
             ):
@@ -174,8 +174,8 @@ class Stepper:
                 answer = hooks.call_module(self._trainer, "on_train_batch_start", turn.batch, turn.index)
             if answer == -1 and (self._begun or self._run.algorithm._counts_rounds):
                 raise RuntimeError(
-                    "`on_train_batch_start` returned -1 for only some workers. An epoch ends for all or for none: to skip"
-                    " one worker's batch, return None from `training_step`."
+                    "`on_train_batch_start` returned -1 for only some workers. An epoch ends for all or for none: to"
+                    " skip one worker's batch, return None from `training_step`."
                 )
             if answer == -1:
                 raise _EndEpoch

@@ -22,7 +22,7 @@ class Reason(IntEnum):
 
 
 class Signals(_SignalConnector):
-    """Lightning's handlers broadcast and save from wherever the signal finds them. During ``fit``, these only note it."""
+    """Lightning's handlers broadcast and save from wherever a signal finds them. In ``fit``, these only note it."""
 
     received = Reason.NONE
 

@@ -110,8 +110,8 @@ class Engine(Algorithm, DDPStrategy):
     def _check_processes(self) -> None:
         if self.world_size != self._processes:
             raise ValueError(
-                f"{type(self.cluster_environment).__name__} has {self.world_size} processes (tasks), but the Trainer has"
-                f" devices={self.num_processes} x num_nodes={self.num_nodes} = {self._processes}. Make them equal."
+                f"{type(self.cluster_environment).__name__} has {self.world_size} processes (tasks), but the Trainer"
+                f" has devices={self.num_processes} x num_nodes={self.num_nodes} = {self._processes}. Make them equal."
             )
         if self.workers is not None and self.workers < self._processes:
             raise ValueError(
@@ -216,7 +216,7 @@ class Engine(Algorithm, DDPStrategy):
             derive(setting.seed, self._loaders) if self._loaders else setting.seed,
             trainer.current_epoch,
             setting.sampler_seed,
-            shuffle=not trainer.overfit_batches,
+            shuffle=not trainer.overfit_batches,  # type: ignore[attr-defined]
             already_split=not trainer._accelerator_connector.use_distributed_sampler,
         )
         self._loaders += 1

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_is_untouched = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
 
 def same(a: Tensor, b: Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
@@ -60,7 +62,7 @@ class Frozen:
             self.parameters[name].data = written[name]
 
     def capture(self, written: dict[str, Tensor]) -> None:
-        for name in [name for name in self._twins if not torch._C._is_cow_tensor(self.parameters[name])]:
+        for name in [name for name in self._twins if not _is_untouched(self.parameters[name])]:
             if same(self.parameters[name].data, self._twins[name]):
                 self._real_twins[name] = self._twins[name]
             else:

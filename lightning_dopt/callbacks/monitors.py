@@ -56,8 +56,8 @@ class _Monitor(Recorder, ExchangeCallback):
 class ConsensusMonitor(_Monitor):
     """How far apart the workers are. Each reading costs a collective over the whole model.
 
-    Logs ``dopt/consensus_distance`` (the root mean square distance of the weights from their mean), ``dopt/loss_spread``
-    (the deviation of the workers' losses) and, under Parle, ``dopt/gamma`` and ``dopt/rho``.
+    Logs ``dopt/consensus_distance`` (the root mean square distance of the weights from their mean),
+    ``dopt/loss_spread`` (the deviation of the workers' losses) and, under Parle, ``dopt/gamma`` and ``dopt/rho``.
 
     Args:
         every_n_steps: The steps between readings.
@@ -88,7 +88,7 @@ class ConsensusMonitor(_Monitor):
 class TrafficMonitor(_Monitor):
     """What this process has sent, at each logging step and at the end. It costs no traffic.
 
-    Logs the running totals ``dopt/bytes_sent`` and ``dopt/exchanges``, and ``dopt/wait_fraction``, the share of the time
+    Logs the running totals ``dopt/bytes_sent`` and ``dopt/exchanges``, and ``dopt/wait_fraction``, the share of time
     spent waiting for other processes. Under NCCL the device waits and the host doesn't, so that share is too low.
     """
 

@@ -29,7 +29,7 @@ class WorkerStrategy(Engine):
         partition: Each worker's data: ``None`` (as under DDP), ``"iid"``, ``"replicate"``, ``"datasets"``, a
             ``Partition`` or a list of index lists.
         seed: The root of all the workers' random streams. ``None`` takes Lightning's global seed, else torch's.
-        start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. ``None`` is popen, or fork in a notebook.
+        start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. By default popen; fork in a notebook.
         timeout: How long to wait for another process, as a ``timedelta`` or in seconds.
         process_group_backend: As for ``DDPStrategy``.
         cluster_environment: As for ``DDPStrategy``.

@@ -117,7 +117,8 @@ class FedAvg(WorkerStrategy):
     def _source(self, loader: Any, context: Context) -> Source:
         if self._loaders > 1:
             raise ValueError(
-                "FedAvg splits one data set among its clients, so it can't take a CombinedLoader or several loaders. Use a ConcatDataset."
+                "FedAvg splits one data set among its clients, so it can't take a CombinedLoader or several loaders."
+                " Use a ConcatDataset."
             )
         return RoundSource(loader, context, self.partition, self.server_data, self._next_round)
 

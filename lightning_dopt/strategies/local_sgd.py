@@ -134,7 +134,7 @@ class LocalSGD(WorkerStrategy):
 
 
 class DiLoCo(LocalSGD):
-    """Local SGD in which an outer optimizer steps the global model c with the gradient c − mean(x) (Douillard et al. 2023).
+    """Local SGD whose outer optimizer steps the global model c with the gradient c − mean(x) (Douillard et al. 2023).
 
     Args:
         period: The steps between exchanges.

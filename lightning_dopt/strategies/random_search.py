@@ -96,8 +96,8 @@ class RandomSearch(WorkerStrategy):
         eps = max((torch.finfo(p.dtype).eps for p in module.parameters() if p.requires_grad), default=0)
         if self.in_place and eps > 1e-4:
             rank_zero_warn(
-                "In half precision `in_place` can't undo a perturbation exactly, so the weights drift (in 1,000 steps by"
-                " about 1.5% in fp16 and 12% in bf16). Pass `in_place=False` if a copy of the weights fits."
+                "In half precision `in_place` can't undo a perturbation exactly, so the weights drift (in 1,000 steps"
+                " by about 1.5% in fp16 and 12% in bf16). Pass `in_place=False` if a copy of the weights fits."
             )
         if self.sigma < eps:
             rank_zero_warn(
@@ -180,16 +180,12 @@ class RandomSearch(WorkerStrategy):
         run, searcher = self._run, self._searcher()
         workers, local = run.layout.workers, run.layout.local
         losses = torch.zeros(workers, self.directions, 2, dtype=torch.float64, device=run.device)
-        others = [
-            self._seeds(r) if self.in_place else [] for r in (range(local.start), range(local.stop, workers))
-        ]
+        others = [self._seeds(r) if self.in_place else [] for r in (range(local.start), range(local.stop, workers))]
         scored = False
         with searcher.searching(others[0], others[1], self.sigma):
             for turn, sparing in run.stepper.each(turns, weights=False):
                 k = turn.worker.index
-                points = chain.from_iterable(
-                    searcher.both_signs(s, self.sigma) for s in self._seeds(range(k, k + 1))
-                )
+                points = chain.from_iterable(searcher.both_signs(s, self.sigma) for s in self._seeds(range(k, k + 1)))
                 with sparing:
                     scored |= passes.score(run, turn, points, losses[k].view(-1))
         run.exchanges.before("losses", lambda: {k: {"losses": losses[k]} for k in local})

@@ -130,13 +130,13 @@ class TensorCensus(pl.Callback):
 
 
 def test_memory_is_set_by_the_cohort_not_by_the_population():
-    def run():
+    def run(clients, *rounds):
         gc.freeze()  # in a process of its own: count only what this test makes
-        data, few, many = samples(1000), TensorCensus(5), TensorCensus(5, 50)
-        fit(FedAvg(workers=100, workers_per_round=10, local_steps=1), data, module=Wide, max_epochs=5, callbacks=[few])
-        model, _ = fit(FedAvg(workers=1000, workers_per_round=10), data, module=Wide, max_epochs=50, callbacks=[many])
-        return few.counts, many.counts, model.setups
+        census, strategy = TensorCensus(*rounds), FedAvg(workers=clients, workers_per_round=10, local_steps=1)
+        model, _ = fit(strategy, samples(1000), module=Wide, max_epochs=max(rounds), callbacks=[census])
+        return census.counts, model.setups
 
-    [([few], [early, late], setups)] = on_processes(1, run)
+    [([few], _)] = on_processes(1, partial(run, 100, 5))
+    [([early, late], setups)] = on_processes(1, partial(run, 1000, 5, 50))
     assert late <= 1.02 * early <= 1.1 * few
     assert setups == 1

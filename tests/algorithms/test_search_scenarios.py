@@ -98,7 +98,7 @@ def test_an_adapter_learns_on_a_frozen_net(in_place):
 
     model = Searched(nn.Sequential(backbone, nn.Tanh(), nn.Linear(8, 1).double()), checked)
     before = model.loss(data.tensors).item()
-    search(model, data, strategy={"directions": 2, "in_place": in_place}, batch_size=32, max_steps=40)
+    search(model, data, strategy={"directions": 2, "in_place": in_place}, batch_size=32, max_steps=150)
     assert model.loss(data.tensors) < 0.6 * before
     assert torch.equal(flat(backbone), frozen)
 

@@ -57,7 +57,9 @@ def on_processes(count, function, *, timeout=60, check=True):
                 child.kill()
                 child.join()
         results = [torch.load(file, weights_only=False) if file.exists() else None for file in files]
-    traces = "\n".join(f"process {r}: {result.trace}" for r, result in enumerate(results) if isinstance(result, Failure))
+    traces = "\n".join(
+        f"process {r}: {result.trace}" for r, result in enumerate(results) if isinstance(result, Failure)
+    )
     assert not hung, f"processes {hung} still ran after {timeout} s\n{traces}"
     if check:
         assert not traces, traces

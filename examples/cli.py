@@ -1,0 +1,44 @@
+"""Run any algorithm from a config: python examples/cli.py fit --config examples/configs/gossip.yaml"""
+
+from pathlib import Path
+
+from datamodules import ImageData
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from models import Classifier
+
+import lightning_dopt  # noqa: F401 - makes short class names, and names such as dopt_ring, known
+
+
+class Study(LightningCLI):
+    """Sizes the model for the data, and after `fit` saves and tests the final consensus."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults({"data": {"class_path": "datamodules.ImageData"}})
+        parser.link_arguments("data.shape", "model.shape", apply_on="instantiate")
+        parser.link_arguments("data.outputs", "model.outputs", apply_on="instantiate")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except UnicodeDecodeError as error:  # Windows PowerShell writes `--print_config > file` in UTF-16
+            parser.error(f"A config is not in UTF-8 ({error}). Save it again as UTF-8.")
+
+    def after_fit(self) -> None:
+        self.trainer.save_checkpoint(Path(self.trainer.log_dir, "final.ckpt"), weights_only=True)
+        self.trainer.test(self.model, self.datamodule)
+
+
+def main(argv: list[str] | None = None) -> Study:
+    return Study(
+        Classifier,
+        ImageData,
+        subclass_mode_data=True,
+        seed_everything_default=0,
+        trainer_defaults={"devices": 1},
+        auto_configure_optimizers=False,
+        args=argv,
+    )
+
+
+if __name__ == "__main__":
+    main()

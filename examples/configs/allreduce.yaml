@@ -1,0 +1,13 @@
+# DDP's rule, with four workers on however many devices there are.
+model:
+  optimizer:
+    class_path: torch.optim.SGD
+    init_args: {lr: 0.02, momentum: 0.9}
+trainer:
+  max_epochs: 20
+  log_every_n_steps: 10
+  strategy:
+    class_path: lightning_dopt.AllReduceSGD
+    init_args: {workers: 4}
+  callbacks:
+    - class_path: lightning_dopt.TrafficMonitor

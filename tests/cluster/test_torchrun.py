@@ -1,0 +1,87 @@
+"""torchrun on separate hosts, with the commands read from docs/clusters.md."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.chaos import run, wait_until
+from benchmarks.hosts import hosts
+from lightning_dopt import load_workers
+from tests.cluster.runs import ROOT, needs_hosts, run_script, saved
+
+pytestmark = [needs_hosts, pytest.mark.timeout(600)]
+PATIENCE = 180
+
+
+def documented(heading):
+    """The commands in the first shell block under `heading`, one for each host."""
+    section = (ROOT / "docs/clusters.md").read_text().split(f"\n## {heading}\n")[1]
+    block = re.search(r"```bash\n(.*?)```", section, re.DOTALL)[1].replace("\\\n", "")
+    return [line for line in block.splitlines() if line and not line.startswith("#")]
+
+
+@contextlib.contextmanager
+def launched(commands):
+    Path("examples").symlink_to(ROOT / "examples")
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    with hosts(len(commands)) as network, open("log", "a") as log:
+        agents = []
+        for host, command in zip(network, commands, strict=True):
+            assert f"ADDRESS={host.address} " in command
+            argv = host.command(["bash", "-c", command])
+            agents.append(subprocess.Popen(argv, env=environment | {"TMPDIR": os.getcwd()}, stdout=log, stderr=log))
+        yield network, agents
+    for agent in agents:
+        agent.wait()
+
+
+def log():
+    return Path("log").read_text()
+
+
+def starts(processes):
+    return [int(step) for step in re.findall(rf"Training from step (\d+) on {processes} processes", log())]
+
+
+def await_that(condition, agents):
+    wait_until(lambda: condition() or any(agent.poll() for agent in agents), PATIENCE, every=0.05)
+    assert condition(), log()
+
+
+def alone(*arguments):
+    run(1, lambda _: run_script([ROOT / "examples/elastic.py", "--checkpoints", "alone", *arguments]))
+    return "alone/final.ckpt"
+
+
+def test_two_hosts_of_two_processes_gossip_between_nodes():
+    with launched(documented("torchrun")) as (_, agents):
+        await_that(lambda: all(agent.poll() == 0 for agent in agents), agents)
+    assert starts(4)[0] == 0
+    expected = saved(alone("--workers", 4, "--group-size", 2))["state_dict"]
+    torch.testing.assert_close(saved("runs/nodes/final.ckpt")["state_dict"], expected, rtol=0, atol=1e-4)
+
+
+def test_after_the_loss_of_a_host_the_other_two_end_at_the_unbroken_runs_weights():
+    with launched(documented("Losing a host")) as (network, agents):
+        await_that(lambda: starts(3) and Path("runs/elastic/last.ckpt").exists(), agents)
+        earlier = len(starts(2))  # a host that comes late finds the others started
+        network[2].kill()
+        killed = time.monotonic()
+        await_that(lambda: len(starts(2)) > earlier, agents[:2])
+        print(f"Training again {time.monotonic() - killed:.1f} s after the kill, from step {starts(2)[-1]}")
+        await_that(lambda: all(agent.poll() == 0 for agent in agents[:2]), agents[:2])
+
+    final, expected = "runs/elastic/final.ckpt", alone()
+    assert 0 < starts(2)[-1] < saved(final)["global_step"]
+    torch.testing.assert_close(load_workers(final), load_workers(expected), rtol=0, atol=0)
+    torch.testing.assert_close(saved(final)["state_dict"], saved(expected)["state_dict"], rtol=0, atol=0)

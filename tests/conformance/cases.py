@@ -1,0 +1,54 @@
+"""The strategies under test. A new algorithm joins the whole suite with one line in `CASES`."""
+
+import copy
+from functools import cache, partial
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import lightning_dopt as dopt
+from tests.engine.toys import Net, fit, samples
+
+WORKERS = 4
+
+
+@cache
+def _opposed_task():
+    """A memory whose targets have the other sign, so that its gradient conflicts with training's."""
+    memory = dopt.EpisodicMemory(per_task=8)
+    fit(Net(), dopt.GEM(memory=memory, workers=1), DataLoader(samples(8, seed=5, sign=-0.1), batch_size=8))
+    return memory
+
+
+class Case:
+    """Calling it builds the strategy. `bitwise` says that no collective sums across processes."""
+
+    def __init__(self, strategy, *, bitwise=False, **arguments):
+        self.strategy, self.arguments = strategy, arguments
+        self.tolerance = 0.0 if bitwise else 1e-9
+        self.in_rounds = strategy is dopt.FedAvg
+        self.remembers = strategy in (dopt.GEM, dopt.AGEM)
+
+    def __call__(self, **overrides):
+        memory = {"memory": copy.deepcopy(_opposed_task())} if self.remembers else {}
+        return self.strategy(**{"workers": WORKERS} | memory | self.arguments | overrides)
+
+
+_SERVER = partial(torch.optim.SGD, lr=1.0, momentum=0.5)
+
+CASES = {
+    "allreduce": Case(dopt.AllReduceSGD),
+    "gossip": Case(dopt.DecentralizedSGD, topology="one_peer", permute=True, bitwise=True),
+    "gossip_groups": Case(dopt.DecentralizedSGD, topology=[[0.75, 0.25], [0.25, 0.75]], period=3, group_size=2),
+    "local_sgd": Case(dopt.LocalSGD, period=3, delay=2),
+    "diloco": Case(dopt.DiLoCo, period=2, warmup_steps=2, delay=1),
+    "elastic": Case(dopt.ElasticAveraging, period=3),
+    "parle": Case(dopt.Parle, period=3, gamma=0.1, outer_lr=0.5),
+    "fedavg": Case(dopt.FedAvg, workers_per_round=3, personal=["head.b*"], server_optimizer=_SERVER),
+    "random_search": Case(dopt.RandomSearch, directions=2, sigma=0.05),
+    "gem": Case(dopt.GEM, margin=0.1),
+    "agem": Case(dopt.AGEM),
+}
+
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -1,0 +1,110 @@
+"""Every example, in a small form."""
+
+import json
+import subprocess
+import sys
+
+import continual_multilabel
+import continual_permuted
+import federated_head
+import parle
+import pytest
+import quickstart
+import search_lenet
+import timm
+import torch
+
+from benchmarks import accuracy
+from tests.examples import files
+from tests.examples.conftest import EXAMPLES
+
+
+def test_the_quickstart_launches_two_processes_and_scores_as_on_one():
+    flags = ["--epochs", "8", "--topology", "one-peer", "--workers", "5"]
+    command = [sys.executable, EXAMPLES / "quickstart.py", *flags, "--devices", "2"]
+    launched = subprocess.run(command, capture_output=True, text=True)
+    assert launched.returncode == 0, launched.stderr
+    alone = quickstart.main(flags)
+    assert alone > 0.9
+    (line,) = [line for line in launched.stdout.splitlines() if "Test accuracy" in line]
+    # Two processes score one of the 359 test images twice.
+    assert float(line.split()[-1].rstrip("%")) / 100 == pytest.approx(alone, abs=0.004)
+
+
+def test_parle_and_its_rivals_learn_with_as_many_exchanges_as_their_periods_give():
+    results = parle.main(["--dataset", "digits", "--steps", "60", "--period", "5", "--workers", "2"])
+    exchanges = {name: scores["dopt/exchanges"] for name, scores in results.items()}
+    assert exchanges == {"AllReduceSGD": 60, "ElasticAveraging": 6, "Parle": 12}
+    assert all(scores["val_acc"] > 0.5 for scores in results.values()), results
+
+
+def test_clients_train_a_head_on_the_features_of_an_image_folder(tmp_path):
+    files.class_folders(tmp_path / "images", labels=(0, 5, 11), each=40)
+    backbone = tmp_path / "backbone"
+    backbone.mkdir()
+    torch.save(timm.create_model("test_resnet").state_dict(), backbone / "pytorch_model.bin")
+    (backbone / "config.json").write_text(
+        json.dumps({"architecture": "test_resnet", "pretrained_cfg": {"classifier": "fc"}})
+    )
+    flags = f"--dataset folder --root images --backbone local-dir:{backbone} --size 32 --clients 2 5 --rounds 15"
+    assert federated_head.main(flags.split()) == {2: 1.0, 5: 1.0}
+
+
+@pytest.mark.parametrize("flags", ["--steps 60", "--steps 8 --precision 16-true --prioritize 0.5 --keep-best"])
+def test_eight_workers_search_a_half_precision_lenet(flags):
+    results = search_lenet.main(["--dataset", "digits", "--lr", "0.01", *flags.split()])
+    if "--keep-best" in flags:
+        assert results["dopt/forward_passes"] == 8 * 8 * 3
+        assert results["test_loss"] < 3
+    else:
+        assert results["dopt/forward_passes"] == 60 * 8 * 2
+        assert results["test_acc"] > 0.2
+
+
+def test_a_language_model_is_tuned_in_place_beside_inference_and_adamw(tmp_path):
+    import search_language_model as example
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = ByteLevelBPETokenizer()
+    text = " " + " ".join([*example.KINDS, *example.KINDS.values(), *example.PROMPTS])
+    words.train_from_iterator([text], min_frequency=1, special_tokens=["<end>"], show_progress=False)
+    words.save("words.json")
+    PreTrainedTokenizerFast(tokenizer_file="words.json", eos_token="<end>").save_pretrained(tmp_path / "model")
+    config = GPT2Config(vocab_size=words.get_vocab_size(), n_positions=16, n_embd=16, n_layer=1, n_head=2)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+
+    results = example.main(["--model", "model", "--steps", "40", "--lr", "0.002"])
+    assert results["random search"]["loss"] < results["inference"]["loss"] - 0.01
+    assert results["AdamW"]["loss"] < results["inference"]["loss"] - 0.01
+    assert all(scores["megabytes"] > 0 for scores in results.values())
+
+
+def test_both_gems_forget_permuted_tasks_less_than_plain_training(tmp_path, fashion_mnist):
+    monitors = continual_permuted.main(
+        ["--tasks", "3", "--per-task", "1500", "--limit", "1500", "--plot", "scores.png"]
+    )
+    assert all(monitor.scores.shape == (3, 3) for monitor in monitors.values())
+    forgetting = {name: monitor.summary["dopt/forgetting"] for name, monitor in monitors.items()}
+    assert forgetting["plain"] > max(forgetting["GEM"], forgetting["A-GEM"]), forgetting
+    assert (tmp_path / "scores.png").stat().st_size > 10_000
+
+
+def test_gem_keeps_attributes_that_plain_training_loses(fashion_mnist):
+    monitors = continual_multilabel.main(["--limit", "8000"])
+    assert monitors["GEM"].scores.shape == (4, 4)
+    assert monitors["GEM"].summary["dopt/acc"] > monitors["plain"].summary["dopt/acc"]
+
+
+def test_the_multilabel_example_takes_celeba(tmp_path, monkeypatch):
+    files.celeba(tmp_path / "data", monkeypatch)
+    monitors = continual_multilabel.main(["--dataset", "celeba", "--tasks", "2", "--memory", "4"])
+    assert monitors["GEM"].scores.shape == (2, 2)
+
+
+def test_the_accuracy_benchmark_runs_every_case_and_says_that_short_runs_miss(capsys, fashion_mnist):
+    results = accuracy.main(["--scale", "0.01"])
+    gossip = {figure.name: figure for figure in results["gossip"]}
+    assert gossip["ring"].points == gossip["ring, on two processes"].points
+    assert [len(figures) for figures in results.values()] == [5, 7, 2, 3, 6]
+    assert "≥ 85.0: MISSED" in capsys.readouterr().out

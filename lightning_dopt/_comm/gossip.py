@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_dopt._comm.average import Average, land_buffers
 from lightning_dopt._comm.transport import Pending, Transport
-from lightning_dopt._flat import Schema, Vector, aligned, chunk_width, chunks
+from lightning_dopt._flat import Schema, Vector, aligned, chunk_width, chunks, widened
 from lightning_dopt._layout import Layout
 
 Models = Mapping[int, tuple[Vector, Vector]]
@@ -73,7 +73,7 @@ class Mixer:
         self._pools: dict[str, _Packets] = {}
         self._width = chunk_width(self._device)
         self._scratch = {
-            part: torch.empty(2, min(size, self._width), dtype=part, device=self._device).unbind()
+            part: torch.empty(2, min(size, self._width), dtype=widened(part), device=self._device).unbind()
             for part, size in weights.sizes.items()
         }
         self._buffer_scratch = {
@@ -136,14 +136,17 @@ class Mixer:
                 self._mix_buffers(buffers.parts[part], [(self._packets[giver][index], w) for giver, w in takes])
 
     def _mix_weights(self, weights: Tensor, sent: Tensor, others: list[tuple[Tensor, float]]) -> None:
+        """Through the neighbours' running mean, which takes one pass for each and leaves equal entries as they are."""
+        whole = len(weights) <= self._width
         for chunk in chunks(len(weights), self._width):
-            target, own = weights[chunk], sent[chunk]
-            difference, widened = (scratch[: len(target)] for scratch in self._scratch[weights.dtype])
-            if own.dtype != target.dtype:
-                own = widened.copy_(own)
-            for other, weight in others:
-                theirs = other[chunk] if other.dtype == target.dtype else difference.copy_(other[chunk])
-                target.add_(torch.sub(theirs, own, out=difference), alpha=weight)
+            target, own, *theirs = (t if whole else t[chunk] for t in (weights, sent, *(other for other, _ in others)))
+            mean, spare = (t if whole else t[: len(target)] for t in self._scratch[weights.dtype])
+            as_sent = own.dtype == mean.dtype
+            running, total = theirs[0] if as_sent else mean.copy_(theirs[0]), others[0][1]
+            for other, (_, weight) in zip(theirs[1:], others[1:], strict=True):
+                total += weight
+                running = torch.lerp(running, other if as_sent else spare.copy_(other), weight / total, out=mean)
+            target.add_(torch.sub(running, own if as_sent else spare.copy_(own), out=mean), alpha=total)
 
     def _mix_buffers(self, buffers: Tensor, others: list[tuple[Tensor, float]]) -> None:
         """A convex combination, so that variances stay positive. Entries equal all round stay as they are."""

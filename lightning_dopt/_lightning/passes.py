@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
-from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._lightning.replay import loss_in, rehearsal
 from lightning_dopt._lightning.run import Run
@@ -38,7 +37,7 @@ def _forward(run: Run, turn: Turn) -> Any:
         return None
     run.reseed(Stream.STEP, *turn.key)
     _, *index = run.stepper.arguments(turn)
-    return hooks.call_strategy(run.trainer, "training_step", _copy_of(turn.batch), *index)
+    return run.stepper.calls.training_step(_copy_of(turn.batch), *index)
 
 
 def _put(target: Tensor, output: Any) -> bool:
@@ -79,7 +78,7 @@ def score(run: Run, turn: Turn, points: Iterator[None], losses: Tensor) -> bool:
             .to(loss.dtype if loss.is_floating_point() else torch.float32)
         )
         output = {**output, "loss": mean} if isinstance(output, Mapping) else mean
-    run.stepper.result_of(turn, output)
+    run.stepper.take_output(turn, output)
     return scored
 
 

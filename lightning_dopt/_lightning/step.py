@@ -1,4 +1,4 @@
-"""One Lightning step as a step of every worker. Each worker's is Lightning's own closure and optimizer step."""
+"""One Lightning step as a step of every worker. Each worker's is made of Lightning's own calls."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_dopt._flat import Vector
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.algorithm import Turn
+from lightning_dopt._lightning.calls import calls_for
 from lightning_dopt._lightning.groups import Groups
 from lightning_dopt._seeds import Stream
 
@@ -73,17 +74,20 @@ class Stepper:
         )
         self.keeps_gradients = not self.automatic or hooks.defines(module, "on_train_batch_end", "optimizer_zero_grad")
         self._counters = _Counters(self._loop, self.automatic)
-        self.groups = Groups(run)
+        self.groups, self.calls = Groups(run), calls_for(run.trainer, self._adjust_gradients)
         self.losses: dict[int, Tensor] = {}
         self.in_step = False
+
+    def _adjust_gradients(self, optimizer: Optimizer) -> None:
+        with torch.no_grad():
+            self._run.algorithm._adjust_gradients(optimizer)
 
     def patches(self) -> list[tuple[Any, str, Any]]:
         plugin: Any = self._trainer.precision_plugin
         after_closure = plugin._after_closure
 
         def adjusted(module: Any, optimizer: Optimizer) -> None:
-            with torch.no_grad():
-                self._run.algorithm._adjust_gradients(optimizer)
+            self._adjust_gradients(optimizer)
             after_closure(module, optimizer)
 
         manual = [] if self.automatic else [(plugin, "backward", partial(self.groups.manual_backward, plugin.backward))]
@@ -114,7 +118,7 @@ class Stepper:
         try:
             with (
                 hooks.profiled(trainer, "run_training_batch"),
-                self._counters.step(as_one=rounds),
+                self._counters.step(as_one=rounds or (boundary and not self.calls.counts_steps)),
                 self._turns(rounds),
             ):
                 due = run.algorithm._train(turns, boundary)
@@ -159,7 +163,7 @@ class Stepper:
     def transfer(self, turn: Turn) -> None:
         if self._transfers:
             self.enter(turn, Stream.TRANSFER)
-        turn.batch = hooks.to_device(self._trainer, turn.batch)
+        turn.batch = self.calls.to_device(turn.batch)
 
     def each(self, turns: list[Turn], weights: bool) -> Iterator[tuple[Turn, AbstractContextManager[None]]]:
         """The turns of one replica, each with a context in which its writes to the replica count once."""
@@ -198,7 +202,8 @@ class Stepper:
 
     def train(self, turns: list[Turn], boundary: bool) -> None:
         """One batch of each local member of a replica, and its optimizer's step if ``boundary``."""
-        self._counters.rewind()
+        if self.calls.counts_steps:
+            self._counters.rewind()
         self._start_batch(turns)
         first = turns[0]
         self.enter(first, Stream.STEP)
@@ -206,14 +211,15 @@ class Stepper:
             closure = self._run.algorithm._closure(turns, boundary)
             if boundary:
                 with self.groups.acting_as_one(first.worker.replica):
-                    self._loop.automatic_optimization._optimizer_step(first.index, closure)
+                    self.calls.optimizer_step(first.index, closure)
             else:
                 closure()
         elif first.batch is not None:
             first.output = self._loop.manual_optimization.run(dict(enumerate(self.arguments(first))))
             if "loss" in first.output:
                 self.losses[first.worker.index] = first.output["loss"]
-        self._counters.note()
+        if self.calls.counts_steps:
+            self._counters.note()
 
     def arguments(self, turn: Turn) -> tuple[Any, ...]:
         return (turn.batch, turn.index) if self._takes_index else (turn.batch,)
@@ -223,32 +229,31 @@ class Stepper:
             return partial(self.groups.closure, turns, boundary)
         return partial(self.backward, turns[0])
 
-    def result_of(self, turn: Turn, output: Any) -> ClosureResult:
-        """Take what ``training_step`` returned. None is fine here, where DDP would hang."""
-        result = ClosureResult.from_training_step_output(output, self._trainer.accumulate_grad_batches)
+    def take_output(self, turn: Turn, output: Any) -> Tensor | None:
+        """Note what ``training_step`` returned, and give the loss to differentiate. None is fine, where DDP hangs."""
+        accumulated = self._trainer.accumulate_grad_batches
+        if accumulated == 1 and isinstance(output, Tensor):  # dividing by one would lengthen the graph
+            turn.output = {"loss": output.detach()}
+            self.losses[turn.worker.index] = turn.output["loss"]
+            return output
+        result = ClosureResult.from_training_step_output(output, accumulated)
         turn.output = {} if result.loss is None else result.asdict()
         if result.loss is None:
             self._run.logs.skipped = True
         else:
             self.losses[turn.worker.index] = (output if isinstance(output, Tensor) else output["loss"]).detach()
-        return result
+        return result.closure_loss
 
     def backward(self, turn: Turn) -> Tensor | None:
         """The active worker's forward and backward pass."""
-        loop, optimizer = self._loop.automatic_optimization, self._trainer.optimizers[0]
-
-        def forward() -> ClosureResult:
-            if turn.batch is None:
-                return self.result_of(turn, None)
-            return self.result_of(turn, hooks.call_strategy(self._trainer, "training_step", *self.arguments(turn)))
-
-        return Closure(forward, loop._make_backward_fn(optimizer), loop._make_zero_grad_fn(turn.index, optimizer))()
-
-    def zero_grad(self, turn: Turn) -> None:
-        """Lightning's hooks for zeroing, if ``turn`` starts a step."""
-        zero = self._loop.automatic_optimization._make_zero_grad_fn(turn.index, self._trainer.optimizers[0])
-        if zero is not None:
-            zero()
+        with torch.enable_grad():
+            loss = self.take_output(
+                turn, None if turn.batch is None else self.calls.training_step(*self.arguments(turn))
+            )
+            self.calls.zero_grad(turn.index)
+            if loss is not None:
+                self.calls.backward(loss)
+        return turn.output.get("loss")
 
     def loss_scale(self, optimizer: Optimizer | None = None) -> Tensor | None:
         """The factor in the gradients under ``16-mixed``: before unscaling, or after it for ``optimizer``."""

@@ -156,7 +156,7 @@ class RandomSearch(WorkerStrategy):
 
     def _search(self, turns: list[Turn], boundary: bool) -> Tensor | None:
         run = self._run
-        run.stepper.zero_grad(turns[0])
+        run.stepper.calls.zero_grad(turns[0].index)
         run.population.set_gradients({})
         with passes.forward_only(run):
             losses, scored = self._try_directions(turns)

@@ -127,9 +127,9 @@ class Vector:
         return self
 
     def load(self, values: Mapping[str, Tensor]) -> "Vector":
-        """Copy in those of ``values`` that are entries of this vector."""
+        """Copy in those of ``values`` that are entries of this vector, by name and shape."""
         for name, value in values.items():
-            if name in self.named:
+            if name in self.named and value.shape == self.named[name].shape:
                 self.named[name].copy_(value.detach())
         return self
 

@@ -2,7 +2,9 @@
 
 import enum
 import pathlib
+import sys
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 CPU = torch.device("cpu")
 _TAG = "__dopt__"
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 
 
 class NotPlainError(TypeError):
@@ -51,6 +54,11 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
         return {_TAG: "call", **record, "value": inner(list(value))}
     if isinstance(value, tuple):
         return {_TAG: "tuple", **record, "value": inner(tuple(value))}
+    if isinstance(value, defaultdict):
+        factory = next((name for name, each in _FACTORIES.items() if each is value.default_factory), None)
+        if factory is None:
+            raise NotPlainError("its default is a function")
+        return {_TAG: "defaultdict", "factory": factory, "value": inner(dict(value))}
     if isinstance(value, dict):
         return {_TAG: "dict", **record, "value": inner(dict(value))}
     # Only objects whose whole state is in their attributes: anything else would need its own code run.
@@ -75,6 +83,8 @@ def decode(value: Any, device: torch.device = CPU) -> Any:
         return {key: decode(item, device) for key, item in value.items()}
     if tag == "host":
         return value["value"].clone()
+    if tag == "defaultdict":
+        return defaultdict(_FACTORIES[value["factory"]], decode(value["value"], device))
     if tag == "numpy":
         array = np.frombuffer(value["value"].numpy().tobytes(), value["dtype"]).copy()
         return array[0] if value["shape"] is None else array.reshape(value["shape"])
@@ -95,6 +105,12 @@ def decode(value: Any, device: torch.device = CPU) -> Any:
 
 
 def _loaded_class(name: str) -> Any:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type):
+        return found
     pending: list[type] = [object]
     seen: set[int] = set()
     while pending:
@@ -102,9 +118,9 @@ def _loaded_class(name: str) -> Any:
         # A spawned process knows the script as __mp_main__.
         if f"{kind.__module__}:{kind.__qualname__}".replace("__mp_", "__") == name.replace("__mp_", "__"):
             return kind
-        fresh = [sub for sub in type.__subclasses__(kind) if id(sub) not in seen]
+        fresh: list[type] = type.__subclasses__(kind)
+        pending += [each for each in fresh if id(each) not in seen]
         seen.update(map(id, fresh))
-        pending += fresh
     raise ValueError(f"The saved state holds an object of class {name}. Import or define that class first.")
 
 

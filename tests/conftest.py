@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -22,6 +23,7 @@ def isolated(tmp_path, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or every collection walks all that was imported, and in a forked process copies it
     for item in items:
         if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

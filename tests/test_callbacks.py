@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -383,3 +384,24 @@ def test_the_consensus_is_validated_saved_and_returned_with_statistics_of_its_ow
 def test_recalibration_leaves_the_workers_the_data_order_and_the_logs_alone(processes):
     watched = recalibrated(processes, [dopt.BatchNormRecalibration(batches=5)], shuffle=True)
     assert_same(watched[2:], recalibrated(processes, [], shuffle=True)[2:], 0)
+
+
+def test_recalibration_turns_functional_dropout_off_and_lets_a_step_differentiate():
+    class Penalised(Regression):
+        def loss(self, batch):
+            assert self.training
+            inputs = nn.functional.dropout(batch[0], 0.5, self.training).requires_grad_()
+            loss = super().loss((inputs, batch[1]))
+            return loss + torch.autograd.grad(loss, inputs, create_graph=True)[0].square().sum()
+
+    callbacks = [dopt.BatchNormRecalibration(batches=12)]
+    model, _ = fit(dopt.LocalSGD(period=1, workers=2), samples(36), module=Penalised, max_steps=1, callbacks=callbacks)
+    assert_same(model.net[2].running_mean, model.net[:2](samples(36).tensors[0]).mean(0).detach())
+
+
+def test_testing_an_earlier_checkpoint_does_not_rewind_a_monitor():
+    monitor, saver = dopt.ClientMonitor(), ModelCheckpoint(".", "{step}", save_top_k=-1)
+    model, trainer = fit(dopt.FedAvg(workers=2), samples(12), max_epochs=3, callbacks=[monitor, saver])
+    model.test_step = lambda batch, batch_idx: None
+    trainer.test(model, DataLoader(samples(3)), ckpt_path="step=1.ckpt")
+    assert column(monitor.history, "step") == [1, 2, 3]

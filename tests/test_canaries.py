@@ -41,9 +41,9 @@ ATTRIBUTES = {
     "trainer.fit_loop._combined_loader": "_mode _spec",
     "trainer.fit_loop.epoch_loop": "_batches_that_stepped _get_monitor_value(key) _num_ready_batches_reached() _results"
     " _should_accumulate() _should_check_val_fx(data_fetcher)",
-    "trainer.fit_loop.epoch_loop.automatic_optimization": "_make_backward_fn(optimizer)"
+    "trainer.fit_loop.epoch_loop.automatic_optimization": "_make_backward_fn(optimizer) _skip_backward"
     " _make_zero_grad_fn(batch_idx,optimizer) _optimizer_step(batch_idx,train_step_and_backward_closure)",
-    "trainer.fit_loop.epoch_loop.val_loop": "_has_run",
+    "trainer.fit_loop.epoch_loop.val_loop": "_has_run _module_mode",
     "trainer.precision_plugin": "_after_closure(model,optimizer)",
     "module": "_current_fx_name _metric_attributes _on_before_batch_transfer(batch,dataloader_idx)"
     " _param_requires_grad_state _trainer",
@@ -57,13 +57,13 @@ ATTRIBUTES = {
     "early_stopping": "_run_early_stopping_check(trainer)",
     "timer": "_duration _interval",
     "rich_bar": "_get_train_description",
-    "metric": "_forward_cache",
+    "metric": "_forward_cache _reductions",
     "fused": "_step_supports_amp_scaling",
     **({"averaging": "_latest_update_step"} if IS_2_6 else {}),
 }
 SINCE_2_6 = {"_latest_update_step", "_val_check_time_interval"}
 # Names that both the library and Lightning happen to use, each for something of its own.
-COINCIDENCES = {"_batches", "_callbacks", "_margin", "_next", "_run", "_start", "_warn"}
+COINCIDENCES = {"_batches", "_callbacks", "_device", "_margin", "_module", "_next", "_run", "_start", "_warn"}
 
 
 @cache

@@ -16,6 +16,11 @@ ACCURACY = [{"step": 5, "acc": 0.5}, {"step": 20, "acc": 0.7}, {"step": 30, "acc
 TRAFFIC = [{"step": 10, "seconds": 4.0, "dopt/bytes_sent": 100}, {"step": 20, "seconds": 6.0, "dopt/bytes_sent": 300}]
 
 
+@pytest.fixture(autouse=True)
+def no_figures():
+    pyplot.close("all")
+
+
 @pytest.fixture
 def ax():
     return Figure().subplots()

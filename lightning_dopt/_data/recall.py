@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -103,6 +103,8 @@ class Recall:
 
     def collate(self, samples: list[Any]) -> Any:
         if self._collate is not None:
-            return self._collate(samples * 2 if self._pairs and len(samples) == 1 else samples)
+            samples = samples * 2 if self._pairs and len(samples) == 1 else samples
+            # A collator may take items out of a sample.
+            return self._collate([copy.copy(s) if isinstance(s, Mapping | list) else s for s in samples])
         batch, loader = _own_copy(samples[0]), self.source.loader  # the step may change it
         return loader.collate_fn(batch) if isinstance(loader, DataLoader) else batch

@@ -15,6 +15,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    WeightedRandomSampler,
 )
 from typing_extensions import override
 
@@ -99,9 +100,12 @@ class IndexedSource(Source):
         """The indices that training draws from."""
         if isinstance(self.plan, plans.ShardPlan):
             return np.unique(np.concatenate(self.plan.shards))
+        if isinstance(self.loader.sampler, WeightedRandomSampler):
+            return np.flatnonzero(self.loader.sampler.weights.numpy())
         if self.plan.draws is not None and self.plan.steps is not None:
             drawn = self.plan.draws.epoch(self.context.epoch)[0]
-            return list(dict.fromkeys(i for item in drawn for i in (item if isinstance(item, list) else [item])))
+            indices = list(dict.fromkeys(i for item in drawn for i in (item if isinstance(item, list) else [item])))
+            return sorted(indices) if all(isinstance(i, int | np.integer) for i in indices) else indices
         return range(len(self.loader.dataset))  # type: ignore[arg-type]
 
     def batch_size(self) -> int:

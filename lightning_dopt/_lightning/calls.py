@@ -56,7 +56,8 @@ class Calls:
             zero()
 
     def backward(self, loss: Tensor) -> None:
-        self._loop._make_backward_fn(self._trainer.optimizers[0])(loss)
+        if (backward := self._loop._make_backward_fn(self._trainer.optimizers[0])) is not None:
+            backward(loss)
 
     def optimizer_step(self, index: int, closure: Callable[[], Tensor | None]) -> None:
         self._loop._optimizer_step(index, closure)
@@ -93,7 +94,8 @@ class DirectCalls(Calls):
 
     @override
     def backward(self, loss: Tensor) -> None:
-        loss.backward()
+        if not self._loop._skip_backward:
+            loss.backward()
 
     @override
     def optimizer_step(self, index: int, closure: Callable[[], Tensor | None]) -> None:

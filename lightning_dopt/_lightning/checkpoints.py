@@ -23,8 +23,8 @@ class CheckpointConnector(_CheckpointConnector):
             )
         with nullcontext() if run is None else run.view.glance():
             checkpoint = super().dump_checkpoint(bool(weights_only))
-            saved = strategy._saved if run is None else None if weights_only else saving.capture(run)
-            if saved is not None and not weights_only:
+            if not weights_only and (run is not None or strategy._saved is not None):
+                saved = saving.capture(run) if run else strategy._saved.following(self.trainer.lightning_module)
                 checkpoint |= strategy._parcel
                 checkpoint[_format.KEY] = saved.gather(strategy._transport)
         return checkpoint

@@ -19,6 +19,7 @@ from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.courier import send_home
 from lightning_dopt._lightning.preflight import free_memory, size_text
 from lightning_dopt._lightning.replay import Replayer, rehearsal
+from lightning_dopt._patching import patched
 from lightning_dopt._projection import project_gem
 from lightning_dopt._seeds import Stream
 
@@ -45,6 +46,13 @@ def ends_the_fit(trainer: pl.Trainer) -> bool:
 def _spent(trainer: pl.Trainer, epochs: int) -> bool:
     max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
     return 0 <= max_epochs <= epochs or 0 <= trainer.max_steps <= trainer.global_step
+
+
+def _refuse_collective(*_: Any, **__: Any) -> None:
+    raise RuntimeError(
+        "Processes replay different numbers of batches, so a `training_step` with a collective (`all_gather`, `reduce`)"
+        " would hang. Leave it out, or run all workers in one process."
+    )
 
 
 class Continual:
@@ -87,11 +95,18 @@ class Continual:
             raise TypeError(
                 "The memory reads the task's data a second time, so pass a loader, not a one-shot iterator."
             )
+        if self._transport.size > 1 and any(
+            isinstance(m, nn.SyncBatchNorm) for m in trainer.lightning_module.modules()
+        ):
+            raise ValueError(
+                "Processes replay different numbers of batches, so `sync_batchnorm` would hang. Turn it off."
+            )
         ahead = max(0, (trainer.max_epochs or 0) - trainer.current_epoch - 1) // (self._epochs_per_task or 2**62)
         self._check_room(len(self._memory) + ahead)
 
     def _weights(self) -> list[Tensor]:
-        return [weight for weight in self._trainer.lightning_module.parameters() if weight.requires_grad]
+        stepped = {p for each in self._trainer.optimizers for group in each.param_groups for p in group["params"]}
+        return [w for w in self._trainer.lightning_module.parameters() if w.requires_grad and w in stepped]
 
     def _check_room(self, tasks: int) -> None:
         needed = (tasks + 3) * sum(weight.numel() * widened(weight.dtype).itemsize for weight in self._weights())
@@ -184,7 +199,10 @@ class Continual:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scale = None if scaler is None else scaler.scale(torch.ones((), device=transport.device))
         batches = enumerate(self._recall.batches(seed if self._margin is None else None))
-        with _seeds.preserved(transport.device), rehearsal(trainer) as snapshot, torch.enable_grad():
+        alone = patched(
+            *[(trainer.strategy, name, _refuse_collective) for name in ("all_gather", "reduce") if transport.size > 1]
+        )
+        with alone, _seeds.preserved(transport.device), rehearsal(trainer) as snapshot, torch.enable_grad():
             for number, (row, samples, share) in islice(batches, transport.rank, None, transport.size):
                 _seeds.seed_globals(_seeds.derive(seed, number), transport.device)
                 loss = self._replay(self._recall.collate(samples))
@@ -222,8 +240,12 @@ class Continual:
         return {"memory": self._memory._saved(), "updates": self._updates, "projections": self._projections, **flags}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["memory"] is not None:
-            self._memory.tasks = state["memory"]
+        saved, own = state["memory"], self._memory.tasks
+        if saved is not None and len(own) == len(saved) + 1 and state["trained"]:
+            # Saved within a task that this memory has seen end. The data will tell whether it goes on.
+            state = state | {"trained": False, "provisional": True}
+        elif saved is not None:
+            self._memory.tasks = saved
         self._trained, self._batches = state["trained"], state["batches"]
         self._provisional = state["provisional"] and bool(self._memory.tasks)
         self._updates, self._projections = state["updates"], state["projections"]

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._lightning.run import Run
@@ -19,9 +21,26 @@ class Report:
     loss: Tensor
     finite: Tensor
     remembers: bool = False
+    scale: float | None = None
 
     def on_host(self) -> "Report":
-        return Report(self.loss.cpu(), self.finite.cpu(), self.remembers)
+        return Report(self.loss.cpu(), self.finite.cpu(), self.remembers, self.scale)
+
+
+def stand_in_for_idle(run: Run, shown: Turn, reports: dict[int, Report]) -> None:
+    """A process may have had no client, and still takes part in callbacks and in syncing metrics."""
+    if shown.output is None:
+        shown.output = {"loss": next(iter(reports.values())).loss.to(run.device)}
+    if run.transport.size == 1:
+        return
+    # torchmetrics sends an empty list as a float32 vector, which doesn't match the other processes' tensors.
+    metrics = [each for each in run.trainer.lightning_module.modules() if isinstance(each, Metric)]
+    states = [getattr(m, name) for m in metrics for name, how in m._reductions.items() if how is dim_zero_cat]
+    if lists := [state for state in states if isinstance(state, list)]:
+        own = [torch.atleast_1d(state[0])[:0].cpu().clone() if state else None for state in lists]
+        for state, *empties in zip(lists, *run.transport.from_all(own), strict=True):
+            if not state:
+                state += [empty.to(run.device) for empty in empties if empty is not None][:1]
 
 
 def train_seated(run: Run, batches: Iterator[Any], steps: int, shown: Turn) -> Report:
@@ -40,4 +59,5 @@ def train_seated(run: Run, batches: Iterator[Any], steps: int, shown: Turn) -> R
             shown.batch, shown.output = turn.batch, turn.output
     run.population.collect()
     loss = torch.stack(losses).double().mean() if losses else torch.tensor(torch.nan, dtype=torch.float64)
-    return Report(loss, all_finite(worker.replica.weights))
+    scaler = worker.replica.scaler
+    return Report(loss, all_finite(worker.replica.weights), scale=None if scaler is None else scaler.get_scale())

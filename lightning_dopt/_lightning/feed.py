@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_unflatten
 from lightning_dopt._comm.transport import Transport
 from lightning_dopt._data.plans import Row
 from lightning_dopt._data.sources import Source, StreamSource
+from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.position import Position
 
 
@@ -36,6 +37,15 @@ class WorkerLoader:
         if name.startswith("_") or name in ("source", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.source.loader, name)
+
+
+def give_loaders_back(trainer: pl.Trainer) -> None:
+    """A user's ``CombinedLoader`` may go on to another Trainer."""
+    combined = trainer.fit_loop._combined_loader
+    if combined is not None and len(combined.flattened) > 1:
+        combined.flattened = [
+            each.source.loader if isinstance(each, WorkerLoader) else each for each in combined.flattened
+        ]
 
 
 class Feed:
@@ -66,7 +76,9 @@ class Feed:
         steps = None if total == float("inf") else int(total)
         if position.last or (steps is not None and position.batch >= steps):
             return
-        rows = self._rows(position.epoch, position.batch, steps, position.batches - position.first)
+        overfits = self._trainer.overfit_batches  # type: ignore[attr-defined]
+        done = position.batch if overfits else position.batches - position.first
+        rows = self._rows(position.epoch, position.batch, steps, done)
         if not any(source.may_end_early for source in self.sources):
             yield from ((row, step + 1 == steps) for step, row in enumerate(rows, position.batch))
             return
@@ -136,7 +148,15 @@ class Feed:
             "samplers": [each.state_dict() if each else None for each in draws],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], position: Position) -> None:
+        streams = any(isinstance(source, StreamSource) for source in self.sources)
+        stateful = hooks.defines(getattr(self._trainer, "datamodule", None), "load_state_dict")
+        if streams and stateful and position.batch and not position.last:
+            rank_zero_warn(
+                f"To resume in mid-epoch, the training stream is read from its start and {position.batch} steps are"
+                " skipped. If the DataModule restores the stream's position too, that data is lost: have it restore the"
+                " position at the start of the epoch."
+            )
         every, loaded_in = self._trainer.reload_dataloaders_every_n_epochs, state["loaded_in"]  # type: ignore[attr-defined]
         if every and self._trainer.current_epoch - loaded_in >= every:
             return

@@ -4,7 +4,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.trainer import call
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 # Callbacks that never touch the weights but by saving a checkpoint.
 _BLIND = tuple(
@@ -36,6 +39,16 @@ def anyone_defines(trainer: pl.Trainer, hook: str) -> bool:
 
 def callbacks_of(trainer: pl.Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def optimizers_and_schedulers(trainer: pl.Trainer) -> tuple[list[Optimizer], list[Any]]:
+    """The Trainer's, and those that a module under manual optimization keeps to itself."""
+    module = trainer.lightning_module
+    held = [] if module.automatic_optimization else list(vars(module).values())
+    optimizers = [each for each in held if isinstance(each, Optimizer) and not isinstance(each, LightningOptimizer)]
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    schedulers += [each for each in held if isinstance(each, LRScheduler)]
+    return list(dict.fromkeys([*trainer.optimizers, *optimizers])), list(dict.fromkeys(schedulers))
 
 
 def call_callbacks(trainer: pl.Trainer, hook: str, *args: Any) -> None:

@@ -97,7 +97,7 @@ class Logs:
         if not self._warned:
             self._warned = True
             rank_zero_warn(
-                "`self.log(..., sync_dist=True)` on a training step ties all processes together at that step, which"
+                "`self.log(..., sync_dist=True)` on every training step ties all processes together, which"
                 " undoes the gain of sparse or rare exchanges. Pass `on_step=False, on_epoch=True`, or drop"
                 " `sync_dist`."
             )

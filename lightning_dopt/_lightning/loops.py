@@ -3,6 +3,7 @@
 from contextlib import closing
 from typing import Any
 
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
@@ -27,7 +28,9 @@ class FitLoop(_FitLoop):
                 return
             position = run.position
             if position.stage == "closed":
-                self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+                # The checkpoint was saved before the plateau schedulers of its epoch.
+                with patched((self.epoch_progress.current, "completed", position.epoch)):
+                    self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
                 position.next_epoch()
             super().run()
 
@@ -66,6 +69,9 @@ class FitLoop(_FitLoop):
         run, trainer = _run_of(self), self.trainer
         if run.position.stage != "between":
             super().on_advance_start()
+            for callback in hooks.callbacks_of(trainer):
+                if isinstance(callback, GradientAccumulationScheduler):
+                    callback.on_train_epoch_start(trainer, trainer.lightning_module)
             if trainer.progress_bar_callback is not None:
                 trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
             return

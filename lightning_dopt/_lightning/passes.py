@@ -1,6 +1,7 @@
 """A step made of forward passes alone."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -28,8 +29,14 @@ def forward_only(run: Run) -> Iterator[None]:
 
 
 def _copy_of(batch: Any) -> Any:
-    """A step may take items out of its batch (``batch.pop("labels")``), and the next pass needs them again."""
-    return type(batch)(batch) if type(batch) in (dict, list) else batch
+    """A step may change its batch (``batch.pop("labels")``, ``x /= 255``), and the next pass needs it as it was."""
+    if isinstance(batch, MutableMapping):
+        batch = copy.copy(batch)
+        batch.update({key: _copy_of(value) for key, value in batch.items()})
+        return batch
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_copy_of, batch))
+    return batch.clone() if isinstance(batch, Tensor) else batch
 
 
 def _forward(run: Run, turn: Turn) -> Any:

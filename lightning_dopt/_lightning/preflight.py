@@ -81,6 +81,18 @@ def check_module(trainer: pl.Trainer, algorithm: Algorithm, layout: Layout) -> N
             )
 
 
+def check_optimizers(trainer: pl.Trainer, layout: Layout) -> None:
+    tensor_rates = any(
+        isinstance(group.get("lr"), Tensor) for each in trainer.optimizers for group in each.param_groups
+    )
+    by_hand = trainer.lr_scheduler_configs and not trainer.lightning_module.automatic_optimization
+    if tensor_rates and by_hand and layout.workers > layout.processes:
+        raise ValueError(
+            "A scheduler changes a tensor `lr` in place, so under manual optimization every worker of a process would"
+            " step the same one. Give the rate as a float."
+        )
+
+
 def _fingerprint(value: Any, depth: int = 0) -> str:
     """A short text that is the same on processes that were given the same argument."""
     if isinstance(value, functools.partial):
@@ -126,19 +138,19 @@ def facts_of(trainer: pl.Trainer, algorithm: Algorithm) -> dict[str, Any]:
     facts = {"the strategy": type(algorithm).__name__}
     facts |= {f"`{name}`": _fingerprint(getattr(algorithm, name, None)) for name in names if name not in local}
     facts |= {f"`{name}`": _fingerprint(getattr(trainer, name)) for name in _TRAINER_SETTINGS}
-    for name, tensor in _entries(trainer.lightning_module).items():
+    for name, tensor in entries_of(trainer.lightning_module).items():
         facts[f"the shape of {name}"] = f"{tuple(tensor.shape)} {tensor.dtype}{' trainable' * tensor.requires_grad}"
     return facts
 
 
-def _entries(module: nn.Module) -> dict[str, Tensor]:
+def entries_of(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def copy_from_first(module: nn.Module, transport: Transport) -> None:
     """Give all processes process 0's weights. Those that they have already, such as pretrained ones, are not sent."""
     if not transport.alone():
-        tensors = [tensor.data for tensor in _entries(module).values() if tensor.layout == torch.strided]
+        tensors = [tensor.data for tensor in entries_of(module).values() if tensor.layout == torch.strided]
         sums = zip(*transport.from_all([_plain.checksum(tensor) for tensor in tensors]), strict=True)
         transport.broadcast([tensor for tensor, theirs in zip(tensors, sums, strict=True) if len(set(theirs)) > 1])
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
@@ -23,7 +24,7 @@ def rehearsal(trainer: pl.Trainer) -> Iterator[Snapshot]:
     settings = {}
     if not module.automatic_optimization:
         muted += [(module, "manual_backward", nothing), (trainer.strategy, "optimizer_step", nothing)]
-        settings = settings_of(trainer.optimizers, [config.scheduler for config in trainer.lr_scheduler_configs])
+        settings = settings_of(*hooks.optimizers_and_schedulers(trainer))
     with patched(*muted):
         snapshot = Snapshot(module, settings.values())
         try:
@@ -56,7 +57,11 @@ def validate_now(trainer: pl.Trainer) -> list[dict[str, Any]]:
     if not trainer.enable_validation:
         return []
     loop, connector, stage = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector, trainer.state.stage
-    hidden = [(trainer, "callbacks", []), (trainer, "_loggers", []), (loop, "_has_run", loop._has_run)]
+    hidden = [
+        (trainer, "callbacks", []),
+        (trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]),
+        (loop, "_has_run", loop._has_run),
+    ]
     hidden += [(connector, name, {}) for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")]
     with patched(*hidden, (connector, "_first_loop_iter", None)), _seeds.preserved(trainer.strategy.root_device):
         trainer.validating = True

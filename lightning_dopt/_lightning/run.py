@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -43,6 +44,16 @@ class Setting:
     memory: int = 0
 
 
+def _shape_like(module: pl.LightningModule, saved: dict[str, Any]) -> None:
+    """Repeat what the saved run did to the module's structure, which a ``state_dict`` doesn't hold."""
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad == (name in saved["trainable_at_start"]):  # else the user has changed their mind
+            parameter.requires_grad_(name in saved["requires_grad"])
+    for name, buffer in module.named_buffers():
+        if saved["buffer_shapes"].get(name, list(buffer.shape)) != list(buffer.shape):  # a cache that has grown
+            buffer.data = buffer.new_zeros(saved["buffer_shapes"][name])
+
+
 class Run:
     def __init__(
         self,
@@ -57,14 +68,11 @@ class Run:
         self.device = self.transport.device
         self.transport.step = position.step
         module, layout = trainer.lightning_module, algorithm._layout_at(self.layout, position.step)
-        for name, parameter in module.named_parameters() if saved else ():
-            parameter.requires_grad_(saved is not None and name in saved["requires_grad"])
+        self.trainable_at_start = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
         if saved:
+            _shape_like(module, saved)
             layout = Layout(layout.workers, layout.processes, layout.rank, saved["sharing"])
-        optimizers = Optimizers(
-            lambda: (trainer.optimizers, [config.scheduler for config in trainer.lr_scheduler_configs]),
-            trainer.precision_plugin,
-        )
+        optimizers = Optimizers(partial(hooks.optimizers_and_schedulers, trainer), trainer.precision_plugin)
         with torch.no_grad():
             self.population = Population(
                 module,

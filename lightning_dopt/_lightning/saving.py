@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,12 +13,9 @@ from torch import Tensor
 from lightning_dopt import _format, _plain
 from lightning_dopt._comm.transport import Transport
 from lightning_dopt._lightning import hooks
+from lightning_dopt._lightning.preflight import entries_of
 from lightning_dopt._lightning.run import Run
 from lightning_dopt._workers.records import Record, Records, on_host
-
-
-def shapes_of(module: torch.nn.Module) -> dict[str, list[int]]:
-    return {name: list(parameter.shape) for name, parameter in module.named_parameters()}
 
 
 @dataclass
@@ -29,6 +26,14 @@ class Saved:
     records: Iterable[tuple[int, Record]]
     unsaved: set[str] = field(default_factory=set)
     broken: list[int] = field(default_factory=list)
+    checksums: dict[str, int] = field(default_factory=dict)
+    """After ``fit``: of the workers' entries in the module as it was handed back."""
+
+    def following(self, module: torch.nn.Module) -> "Saved":
+        """With what was changed in the module since ``fit``, which a resume gives to every worker."""
+        entries = {name: tensor for name, tensor in entries_of(module).items() if name in self.checksums}
+        changed = {name: tensor for name, tensor in entries.items() if _plain.checksum(tensor) != self.checksums[name]}
+        return replace(self, header=self.header | {"edits": self.header["edits"] | on_host(changed)})
 
     def gather(self, transport: Transport) -> dict[str, Any]:
         """Our part of the checkpoint. It is whole on process 0."""
@@ -52,6 +57,10 @@ def capture(run: Run, copy: bool = True) -> Saved:
     }
     everything = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     metrics = {name: value for name, value in hooks.latest_metrics(run.trainer).items() if isinstance(value, Tensor)}
+    attributes = records.of_common()
+    if run.trainer.validating:  # Lightning puts the modes back only after on_validation_end
+        modes = run.trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
+        attributes |= {(name, "training"): [mode] for name, mode in modes.items()}
     header = {
         "format": _format.FORMAT,
         "algorithm": type(algorithm).__name__,
@@ -66,11 +75,13 @@ def capture(run: Run, copy: bool = True) -> Saved:
         "metrics": on_host(metrics),
         "data": run.feed.state_dict(),
         "shapes": {name: list(parameter.shape) for name, parameter in population.parameters.items()},
+        "buffer_shapes": {name: list(buffer.shape) for name, buffer in module.named_buffers()},
+        "trainable_at_start": run.trainable_at_start,
         "trained": population.weights.schema.names,
         "requires_grad": [name for name, parameter in module.named_parameters() if parameter.requires_grad],
         "aliases": {name: first_names[id(t)] for name, t in everything if first_names.get(id(t), name) != name},
         "edits": edits,
-        "attributes": records.of_common(),
+        "attributes": attributes,
         "defaults": on_host(algorithm._defaults(), copy),
         "extra": _plain.encode(algorithm.state_dict(), run.device),
         **records.of_stores(None),
@@ -78,6 +89,14 @@ def capture(run: Run, copy: bool = True) -> Saved:
     every = run.trainer.accumulate_grad_batches
     pending = run.stepper.keeps_gradients or (run.position.batch % every != 0 and not run.position.last)
     return Saved(header, algorithm._export(records, pending), records.unsaved)
+
+
+def keep(run: Run) -> Saved:
+    """What a ``save_checkpoint`` after ``fit`` needs, on the host. The consensus must be showing."""
+    population, saved = run.population, capture(run, copy=False)
+    entries = population.buffers.named | ({} if run.algorithm._one_model else population.weights.named)
+    checksums = {name: _plain.checksum(tensor) for name, tensor in entries.items()}
+    return replace(saved, records=list(saved.records), broken=run.algorithm._not_finite(), checksums=checksums)
 
 
 def restore(run: Run, saved: dict[str, Any]) -> None:
@@ -89,7 +108,7 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
         run.algorithm.load_state_dict(_plain.decode(saved["extra"], run.device))
         population.point(population.workers[0])
         run.exchanges.count = saved["exchanges"]
-        run.feed.load_state_dict(saved["data"])
+        run.feed.load_state_dict(saved["data"], run.position)
         hooks.publish(run.trainer, _plain.decode(saved["metrics"], run.device), to_loggers=False)
         if saved["edits"]:
             run.view.show()

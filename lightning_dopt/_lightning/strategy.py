@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -26,7 +25,7 @@ from lightning_dopt._layout import Layout
 from lightning_dopt._lightning import hooks, loops, preflight, saving, stock_callbacks
 from lightning_dopt._lightning.algorithm import Algorithm
 from lightning_dopt._lightning.checkpoints import CheckpointConnector
-from lightning_dopt._lightning.feed import WorkerLoader
+from lightning_dopt._lightning.feed import WorkerLoader, give_loaders_back
 from lightning_dopt._lightning.launcher import Launcher
 from lightning_dopt._lightning.resume import Resume
 from lightning_dopt._lightning.run import Run, Setting
@@ -44,6 +43,7 @@ class Engine(Algorithm, DDPStrategy):
     _resume: Resume | None = None
     _saved: saving.Saved | None = None
     _may_save = True
+    _restoring = False
     _syncing = True
     _loaders = 0
 
@@ -129,7 +129,7 @@ class Engine(Algorithm, DDPStrategy):
     @override
     def setup_environment(self) -> None:
         self._install(self._trainer)
-        self._may_save, self._resume = True, None
+        self._may_save, self._resume, self._restoring = True, None, False
         if self._trainer.state.fn == "fit":
             self._check_processes()
             self._setting, self._saved, self._parcel = None, None, {}
@@ -171,6 +171,7 @@ class Engine(Algorithm, DDPStrategy):
         }
         assert self._setting is not None
         self._setting.memory = preflight.memory_for_workers(trainer, self, layout)
+        preflight.check_optimizers(trainer, layout)
         self._check(layout)
 
     def _agree(self, trainer: pl.Trainer, transport: Transport) -> Layout:
@@ -220,7 +221,7 @@ class Engine(Algorithm, DDPStrategy):
             already_split=not trainer._accelerator_connector.use_distributed_sampler,
         )
         self._loaders += 1
-        # A CombinedLoader given to a second fit still holds what the first put in it.
+        # A CombinedLoader that is loaded again still holds what was put in it the last time.
         return WorkerLoader(self._source(loader.source.loader if isinstance(loader, WorkerLoader) else loader, context))
 
     def _check_loaders(self, sources: list[Source]) -> None:
@@ -233,6 +234,10 @@ class Engine(Algorithm, DDPStrategy):
     def _running(self) -> Iterator[Run | None]:
         trainer, setting, resume = self._trainer, self._setting, self._resume
         assert setting is not None
+        if self._current_run is not None:
+            raise RuntimeError(
+                "The fit loop can't run inside itself. Use the Tuner before `fit`, or in `on_fit_start`."
+            )
         self._resume, self._saved = None, None
         position, saved = Resume.begin(resume, self, trainer, setting.layout)
         trainer.fit_loop.setup_data()
@@ -248,7 +253,7 @@ class Engine(Algorithm, DDPStrategy):
                     saving.restore(run, saved)
                 self._began(resume.saved if resume else None)
                 del resume, saved
-                run.begun = True
+                run.begun, self._restoring = True, False
                 if not hooks.is_tuning(trainer):
                     rank_zero_info(summary(run))
                     stock_callbacks.warn_of_costs(run)
@@ -267,9 +272,7 @@ class Engine(Algorithm, DDPStrategy):
         try:
             if run.view.display is not None and run.begun:
                 run.view.seal()
-                saved = saving.capture(run, copy=False)
-                broken = self._not_finite()
-                self._saved = replace(saved, records=list(saved.records), broken=broken)
+                self._saved = saving.keep(run)
         finally:
             for name in run.transient:
                 delattr(self, name)
@@ -280,7 +283,14 @@ class Engine(Algorithm, DDPStrategy):
             vars(run).clear()  # its parts refer to each other, and hold the workers' memory
 
     @override
+    def teardown(self) -> None:
+        if self._setting is not None:
+            give_loaders_back(self._trainer)
+        super().teardown()
+
+    @override
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._restoring = self._trainer.state.fn == "fit"
         try:
             checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         except FileNotFoundError:
@@ -302,6 +312,8 @@ class Engine(Algorithm, DDPStrategy):
         path = os.fspath(filepath)
         if self._saved is not None and self._saved.broken:
             rank_zero_warn(f"{path} was not written: the weights of workers {self._saved.broken} are not finite.")
+        elif self._restoring and self._trainer.interrupted:
+            rank_zero_warn(f"{path} was not written: the run failed before it had taken up its checkpoint.")
         elif self._transport.isolated and os.path.exists(path):
             rank_zero_warn(f"{path} was kept as it is: after a failure, process 0 has only its own workers to save.")
         elif type(self.checkpoint_io) is TorchCheckpointIO and storage_options is None and "://" not in path:
@@ -311,7 +323,8 @@ class Engine(Algorithm, DDPStrategy):
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self._may_save and not self._transport.isolated and not (self._saved and self._saved.broken):
+        failed = self._transport.isolated or self._restoring or (self._saved and self._saved.broken)
+        if self._may_save and not failed:
             super().remove_checkpoint(filepath)
 
     @override

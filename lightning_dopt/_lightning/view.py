@@ -17,12 +17,17 @@ from lightning_dopt._workers.records import on_host
 if TYPE_CHECKING:
     from lightning_dopt._lightning.run import Run
 
+_EPOCH_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
+
 
 class View:
     def __init__(self, run: "Run") -> None:
         self._run = run
         self.display: Display | None = None
         self._sealed: dict[str, Tensor] | None = None
+        # A callback may be on one process only, and showing is a collective.
+        names = [name for name in _EPOCH_HOOKS if hooks.anyone_defines(run.trainer, name)]
+        self._watched = {name for theirs in run.transport.from_all(names) for name in theirs}
 
     def show(self, finished: bool = True, trusting: bool = False) -> Display:
         """``finished`` lets callbacks put the last touches to it. ``trusting`` allows weights that are not finite."""
@@ -70,7 +75,7 @@ class View:
     def hooks(self, name: str, always: bool = False) -> Iterator[None]:
         """Around hooks that see the consensus. They draw the same random numbers on every process."""
         run = self._run
-        if always or hooks.anyone_defines(run.trainer, name):
+        if always or name in self._watched:
             self.show()
         run.reseed(Stream.HOOKS, run.position.batches, len(name))
         with self.display.noting_assignments() if self.display else nullcontext():

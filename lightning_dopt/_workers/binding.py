@@ -20,6 +20,7 @@ class Binding:
         self.named = dict(tensors)
         self.tensors = list(tensors.values())
         self.schema = Schema(tensors, device)
+        self._shapes = [tensor.shape for tensor in self.tensors]
         self._slots = [(*slots[name], tensor) for name, tensor in tensors.items()] if slots else []
 
     def point(self, vector: Vector) -> None:
@@ -29,18 +30,20 @@ class Binding:
     def reclaim(self, vector: Vector) -> None:
         """Bring home what the module rebound: ``p.data = p.data.clamp(...)``, ``self.buffer = ...``."""
         for holder, key, tensor in self._slots:
-            value = holder.get(key)
+            value = holder[key] if key in holder else None  # noqa: SIM401 - TorchScript's holder has no `get`
             # A buffer that changes its shape or dtype becomes an attribute of its worker.
             if value is not tensor and value is not None and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
                 tensor.data.copy_(value.detach())
                 holder[key] = tensor
-        if list(map(Tensor.data_ptr, self.tensors)) == vector.pointers:
+        resized = bool(self._slots) and list(map(Tensor.size, self.tensors)) != self._shapes
+        if not resized and list(map(Tensor.data_ptr, self.tensors)) == vector.pointers:
             return
         for (name, tensor), view in zip(self.named.items(), vector.views, strict=True):
-            if tensor.data_ptr() != view.data_ptr():
+            if tensor.data_ptr() != view.data_ptr() or tensor.shape != view.shape:
                 if (tensor.shape, tensor.dtype, tensor.device) != (view.shape, view.dtype, view.device):
                     raise RuntimeError(
-                        f"The shape, dtype or device of {name} changed in mid-step. Make that change in an epoch hook."
+                        f"The shape, dtype or device of {name} changed in mid-step. Make that change in an epoch hook,"
+                        " or run one batch through the module before `fit`."
                     )
                 tensor.data = view.copy_(tensor.data)
 

@@ -42,6 +42,8 @@ class Clients:
         self._codec = Records(population)
         self._rebound: dict[str, set[Key]] = {"attributes": set(), "settings": set()}
         self.records: dict[int, Record] = {}
+        self.first_scale: float | None = None
+        """The loss scale of a new client, which has too few batches to find its own."""
         population.on_edit.append(self._edit)
 
     @staticmethod
@@ -75,12 +77,21 @@ class Clients:
         worker.attributes, worker.gradients, replica.written = {}, {}, {}
         optimizers = population.optimizers
         replica.scaler = optimizers.fresh_scaler()
+        if replica.scaler is not None and self.first_scale is not None:
+            replica.scaler.load_state_dict(replica.scaler.state_dict() | {"scale": self.first_scale})
         replica.states = {each: copy_state(self._fresh_states.get(each, defaultdict())) for each in optimizers.all}
         replica.settings = {k: v.clone() for k, v in optimizers.settings.defaults.items() if isinstance(v, Tensor)}
         if client in self.records:
             self._codec.into_worker(worker, self.records[client])
             self._codec.into_replica(replica, self.records[client]["replica"])
         population.point(worker)
+
+    def rest(self, weights: Vector, buffers: Vector) -> None:
+        """Between rounds the seat holds the given model, and shows hooks the last client's attributes."""
+        attributes = self.seat.attributes
+        self.enter(None, weights, buffers)
+        self.seat.attributes = attributes
+        self._population.point(self.seat)
 
     def leave(self, personal: set[str], keeps_optimizer: bool) -> bool:
         """Put away what the seated client remembers. Says whether there is any."""

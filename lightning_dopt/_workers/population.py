@@ -93,7 +93,9 @@ class Population:
         spaces = {}
         for name, module in self.module.named_modules():
             if not isinstance(module, Metric):  # metrics add up over the process's workers
-                spaces[name], spaces[f"{name}:buffers"] = vars(module), module._buffers
+                spaces[name] = vars(module)
+                if isinstance(module._buffers, dict):  # a TorchScript module's is a wrapper
+                    spaces[f"{name}:buffers"] = module._buffers
         self.attributes.watch(spaces, [worker.attributes for worker in self.workers])
 
     def point(self, worker: Worker) -> None:

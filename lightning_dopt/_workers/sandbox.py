@@ -16,6 +16,7 @@ class Snapshot:
     def __init__(self, module: nn.Module, spaces: Iterable[dict[str, Any]] = ()) -> None:
         modules = list(module.modules())
         self._spaces = [*spaces, *(space for each in modules for space in (vars(each), each._buffers))]
+        self._spaces = [space for space in self._spaces if isinstance(space, dict)]  # TorchScript has wrappers
         self._entries = [dict(space) for space in self._spaces]
         states = [getattr(each, name) for each in modules if isinstance(each, Metric) for name in each.metric_state]
         tensors = [tensor for tensor in (*module.buffers(), *states) if isinstance(tensor, Tensor)]

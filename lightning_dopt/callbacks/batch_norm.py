@@ -5,6 +5,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from lightning_dopt import _arguments, _seeds
@@ -13,6 +14,14 @@ from lightning_dopt._lightning.replay import Replayer, rehearsal
 from lightning_dopt.callbacks.exchange import require_workers
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class _WithoutDropout(TorchFunctionMode):
+    @override
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "dropout" in getattr(func, "__name__", "") and getattr(func, "__module__", "") == "torch.nn.functional":
+            kwargs = (kwargs or {}) | {"training": False}
+        return func(*args, **kwargs or {})
 
 
 class BatchNormRecalibration(pl.Callback):
@@ -48,17 +57,15 @@ class BatchNormRecalibration(pl.Callback):
         def add(layer: Any, *_: Any) -> None:
             sums[layer].add_(torch.stack([layer.running_mean, layer.running_var, torch.ones_like(layer.running_var)]))
 
-        handles, replay = [layer.register_forward_hook(add) for layer in layers], Replayer(trainer)
+        handles = [layer.register_forward_hook(add) for layer in layers]
         try:
-            with _seeds.preserved(device), rehearsal(trainer) as snapshot:
-                for batch, seed in published.training_batches(trainer, self.batches):
-                    for each in module.modules():
-                        each.training = each in sums or (each is module and module.training)
-                    for layer in layers:
-                        layer.momentum = 1.0
-                    _seeds.seed_globals(seed, device)
-                    replay(batch)
-                    snapshot.restore()
+            self._replay(trainer, layers)
+        except RuntimeError as error:
+            if "require grad" not in str(error):
+                raise
+            table.zero_()
+            with torch.enable_grad():  # the step differentiates by itself, as for a gradient penalty
+                self._replay(trainer, layers)
         finally:
             for handle in handles:
                 handle.remove()
@@ -66,3 +73,19 @@ class BatchNormRecalibration(pl.Callback):
         for layer, (mean, variance, count) in sums.items():
             layer.running_mean.copy_(torch.where(count > 0, mean / count, layer.running_mean))
             layer.running_var.copy_(torch.where(count > 0, variance / count, layer.running_var))
+
+    def _replay(self, trainer: pl.Trainer, layers: list[Any]) -> None:
+        device, replay = trainer.strategy.root_device, Replayer(trainer)
+        # Containers stay in training mode, since what they return may depend on it.
+        modules = trainer.lightning_module.modules()
+        leaves = [m for m in modules if isinstance(m, nn.MultiheadAttention) or next(m.children(), None) is None]
+        with _seeds.preserved(device), rehearsal(trainer) as snapshot:
+            for batch, seed in published.training_batches(trainer, self.batches):
+                for leaf in leaves:
+                    leaf.training = False
+                for layer in layers:
+                    layer.training, layer.momentum = True, 1.0
+                _seeds.seed_globals(seed, device)
+                with _WithoutDropout():
+                    replay(batch)
+                snapshot.restore()

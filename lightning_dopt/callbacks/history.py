@@ -21,10 +21,15 @@ class Recorder(Traveller, pl.Callback):
 
     def __init__(self) -> None:
         self.history: list[dict[str, float]] = []
-        self._began = 0.0
+        self._began, self._fitting = 0.0, True
 
     def _last(self, name: str) -> float:
         return self.history[-1][name] if self.history else 0
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._fitting = stage == "fit"
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -47,8 +52,8 @@ class Recorder(Traveller, pl.Callback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in self._state:
-            setattr(self, name, copy.copy(state_dict[name.lstrip("_")]))
+        if self._fitting or not self.history:  # `test(ckpt_path="best")` must not rewind it
+            self._unpack(state_dict)
 
     @override
     def _pack(self) -> Any:
@@ -56,4 +61,5 @@ class Recorder(Traveller, pl.Callback):
 
     @override
     def _unpack(self, state: Any) -> None:
-        self.load_state_dict(state)
+        for name in self._state:
+            setattr(self, name, copy.copy(state[name.lstrip("_")]))

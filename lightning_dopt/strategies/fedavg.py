@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -16,7 +17,7 @@ from lightning_dopt._data.sources import Context, Source
 from lightning_dopt._flat import Vector
 from lightning_dopt._layout import Layout
 from lightning_dopt._lightning.algorithm import Turn
-from lightning_dopt._lightning.federation import Report, train_seated
+from lightning_dopt._lightning.federation import Report, stand_in_for_idle, train_seated
 from lightning_dopt._lightning.preflight import size_text
 from lightning_dopt._seeds import Stream, numpy_generator
 from lightning_dopt._workers.aggregation import Aggregator, FrozenChanges
@@ -173,9 +174,9 @@ class FedAvg(WorkerStrategy):
             if self.server_data is not None:
                 self._train_server(turns[0])
             self._train_cohort(self._data.round, turns[0])
+            stand_in_for_idle(self._run, turns[0], self._reports)
         finally:
-            with torch.no_grad():
-                self._clients.enter(None, self._server, self._server_buffers)
+            self._clients.rest(self._server, self._server_buffers)
         return []
 
     def _train_server(self, shown: Turn) -> None:
@@ -200,6 +201,11 @@ class FedAvg(WorkerStrategy):
             self._clients.enter(client, self._server, self._server_buffers)
             reports[client] = train_seated(run, self._data.batches, plan.steps[client], shown)
             reports[client].remembers = self._clients.leave(personal, keeps_optimizer=not self.reset_optimizer)
+            if self.reset_optimizer and any(space.startswith("scheduler") for space, _ in seat.replica.settings):
+                rank_zero_warn(
+                    "A scheduler that `training_step` steps starts afresh with each client. Step it in"
+                    " `on_train_epoch_end`, which runs once a round."
+                )
             written.add(seat.replica.written, returned, self._share_of(client) / total)
             weights, buffers = aggregator.returned(seat.replica.weights, seat.buffers)
             if run.exchanges.are_read:
@@ -222,6 +228,7 @@ class FedAvg(WorkerStrategy):
     def _note(self, plan: Round, reports: dict[int, Report]) -> None:
         self._reports = dict(sorted(reports.items()))
         self._diverged = self._diverged or [client for client, report in self._reports.items() if not report.finite]
+        self._clients.first_scale = min((r.scale for r in reports.values() if r.scale), default=None)
         for client, steps in plan.steps.items():
             self._batches_taken[client] = self._batches_taken.get(client, 0) + steps
             if reports[client].remembers:
@@ -257,7 +264,7 @@ class FedAvg(WorkerStrategy):
             self._homes[client] = 0 if client == layout.workers else place % layout.processes
             if self._homes[client] == layout.rank:
                 self._clients.adopt(client, record)
-        self._clients.enter(None, self._server, self._server_buffers)
+        self._clients.rest(self._server, self._server_buffers)
 
     @override
     def _defaults(self) -> dict[str, Tensor]:
@@ -268,12 +275,17 @@ class FedAvg(WorkerStrategy):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"batches_taken": self._batches_taken, "outer": self._outer.state_dict()}
+        return {
+            "batches_taken": self._batches_taken,
+            "outer": self._outer.state_dict(),
+            "scale": self._clients.first_scale,
+        }
 
     @override
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches_taken = state["batches_taken"]
         self._outer.load_state_dict(state["outer"])
+        self._clients.first_scale = state["scale"]
 
     @override
     def _diagnostics(self) -> dict[str, Any]:

@@ -93,6 +93,10 @@ class RandomSearch(WorkerStrategy):
                 )
         if self.in_place and (trainer.gradient_clip_val or hooks.defines(module, "configure_gradient_clipping")):
             raise ValueError("`in_place` keeps no gradient to clip. Turn clipping off, or pass `in_place=False`.")
+        if (self.prioritize or self.keep_best) and trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+            raise ValueError(
+                "`prioritize` and `keep_best` remember batches, so turn `reload_dataloaders_every_n_epochs` off."
+            )
         eps = max((torch.finfo(p.dtype).eps for p in module.parameters() if p.requires_grad), default=0)
         if self.in_place and eps > 1e-4:
             rank_zero_warn(
@@ -200,7 +204,8 @@ class RandomSearch(WorkerStrategy):
         run, searcher, population = self._run, self._searcher(), self._run.population
         seeds = self._seeds(range(run.layout.workers))
         if isinstance(searcher, InPlaceDirections):
-            searcher.descend(seeds, coefficients, population.param_groups())
+            groups = {n: g for n, g in population.param_groups().items() if population.weights.named[n].requires_grad}
+            searcher.descend(seeds, coefficients, groups)
             # There is no estimate to measure, but in many dimensions the directions are orthogonal and of length √d.
             self._norm = coefficients.norm() * sum(tensor.numel() for tensor in population.weights.tensors) ** 0.5
             return

@@ -261,3 +261,23 @@ def test_manual_optimization_is_refused():
     model.automatic_optimization = False
     with pytest.raises(Exception, match="(?i)manual optimization|automatic_optimization"):
         learn(model, EpisodicMemory(), TASKS[:1])
+
+
+def test_weights_that_no_optimizer_steps_are_left_out_of_the_projection():
+    class HeadOnly(Steady):
+        def configure_optimizers(self):
+            return PLAIN_SGD(self.net[3].parameters(), lr=self.lr)
+
+    unfrozen, frozen = HeadOnly(), HeadOnly()
+    frozen.net[0].requires_grad_(False)
+    for model in (unfrozen, frozen):
+        learn(model, EpisodicMemory(), TASKS)
+    assert_same(flat(unfrozen), flat(frozen))
+
+
+@pytest.mark.parametrize(("task", "tasks"), [(0, 1), (1, 2)], ids=["the same data", "the next task"])
+def test_a_checkpoint_from_within_a_finished_task_neither_loses_nor_doubles_it(task, tasks):
+    memory = EpisodicMemory(per_task=5)
+    learn(Steady(), memory, TASKS[:1], callbacks=[ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)])
+    trainer_for(memory, max_epochs=2).fit(Steady(), DataLoader(TASKS[task], BATCH), ckpt_path="step=1.ckpt")
+    assert len(memory) == tasks

@@ -9,9 +9,11 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+from torchmetrics import AUROC
 
 from lightning_dopt import DiLoCo, FedAvg
 from tests.algorithms.problem import Regression, fit, samples, shards_of
+from tests.engine import toys
 from tests.support.processes import first_of, on_processes
 
 
@@ -140,3 +142,48 @@ def test_memory_is_set_by_the_cohort_not_by_the_population():
     [([early, late], setups)] = on_processes(1, partial(run, 1000, 5, 50))
     assert late <= 1.02 * early <= 1.1 * few
     assert setups == 1
+
+
+def test_new_clients_take_over_the_loss_scale_that_earlier_ones_found():
+    """A client of two batches would spend them all on lowering a scale that overflows."""
+    module = toys.Net().float()
+    before = toys.score(module)
+    strategy = FedAvg(workers=48, workers_per_round=1)
+    toys.fit(module.train(), strategy, toys.loader(384), plugins=[toys.float16_with_scaler(2.0**20)], max_epochs=12)
+    assert toys.score(module) < before / 2
+
+
+def test_a_process_with_no_client_syncs_metrics_that_keep_lists_and_gives_callbacks_a_loss():
+    class Ranking(toys.Net):
+        def __init__(self):
+            super().__init__()
+            self.auroc = AUROC("multiclass", num_classes=2)
+
+        def training_step(self, batch, batch_idx):
+            self.auroc.update(batch[0][:, :2].softmax(1), (batch[0][:, 1] > batch[0][:, 0]).long())
+            self.log("auroc", self.auroc, on_step=False, on_epoch=True)
+            return self.loss(batch)
+
+    def run():
+        losses = []
+        note = pl.callbacks.LambdaCallback(
+            on_train_batch_end=lambda _, __, output, *rest: losses.append(output["loss"])
+        )
+        trainer = toys.fit(Ranking(), FedAvg(workers=4, workers_per_round=1), devices=2, callbacks=[note])
+        return trainer.callback_metrics["auroc"].item(), len(losses)
+
+    assert on_processes(2, run) == [(1.0, 1)] * 2
+
+
+def test_writes_to_frozen_weights_are_averaged_like_any_other():
+    class Teacher(toys.Net):
+        def __init__(self):
+            super().__init__()
+            self.target = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+        def on_train_batch_end(self, *_):
+            self.target.data += 1
+
+    for devices in (1, 2):  # clients of 1 and 3 batches
+        strategy = FedAvg(partition=shards_of([4, 12]))
+        assert toys.trained(Teacher(), strategy, devices=devices, max_epochs=2)["target"] == 2 * (1 + 3 * 3) / 4

@@ -179,7 +179,7 @@ def test_five_tasks_on_two_processes_cost_at_most_half_again_the_traffic_of_allr
         return total
 
     def run():
-        return bytes_sent(AllReduceSGD), bytes_sent(partial(GEM, memory=EpisodicMemory(per_task=64, batch_size=32)))
+        return bytes_sent(AllReduceSGD), bytes_sent(partial(GEM, memory=EpisodicMemory(per_task=64, batch_size=64)))
 
     for plain, gem in everywhere(2, run):
         assert plain < gem <= 1.5 * plain

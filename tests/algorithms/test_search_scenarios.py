@@ -99,7 +99,9 @@ def test_an_adapter_learns_on_a_frozen_net(in_place):
     model = Searched(nn.Sequential(backbone, nn.Tanh(), nn.Linear(8, 1).double()), checked)
     before = model.loss(data.tensors).item()
     search(model, data, strategy={"directions": 2, "in_place": in_place}, batch_size=32, max_steps=150)
-    assert model.loss(data.tensors) < 0.6 * before
+    features = nn.functional.pad(backbone(data.tensors[0]).tanh(), (0, 1), value=1)
+    best = (features @ torch.linalg.lstsq(features, data.tensors[1]).solution - data.tensors[1]).square().mean()
+    assert model.loss(data.tensors) < (before + best) / 2
     assert torch.equal(flat(backbone), frozen)
 
 
@@ -226,3 +228,11 @@ def test_top_may_reach_the_number_of_directions_of_all_workers_but_not_exceed_it
 def test_prioritize_says_that_it_needs_positive_losses():
     with pytest.raises((ValueError, RuntimeError), match="positive"):
         search(Searched(step=lambda module, batch: module.loss(batch) - 100), strategy={"prioritize": 0.5})
+
+
+def test_a_step_that_changes_its_batch_gets_it_afresh_for_each_pass():
+    changing, copying = Searched(step=lambda m, b: m.loss((b[0].div_(2), b.pop()))), Searched()
+    inputs, targets = samples(12).tensors
+    search(changing)
+    search(copying, TensorDataset(inputs / 2, targets))
+    assert_same(flat(changing), flat(copying))

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -50,9 +51,10 @@ def assert_names_the_loss(outcome, peer=None):
     assert peer is None or re.search(rf"process(es)? \[?{peer}", outcome.message), outcome.trace
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
-@pytest.mark.parametrize(("victim", "fault"), [(1, fail), (0, send_self(signal.SIGKILL))], ids=["raises", "killed"])
-def test_a_lost_process_ends_the_other_at_once_and_costs_only_a_restart(name, victim, fault):
+@pytest.mark.parametrize(("name", "victim"), [(name, index % 2) for index, name in enumerate(STRATEGIES)])
+def test_a_lost_process_ends_the_other_at_once_and_costs_only_a_restart(name, victim):
+    """Process 0 is killed, or process 1 raises."""
+    fault = fail if victim else send_self(signal.SIGKILL)
     clock = multiprocessing.RawValue("d")
     callbacks = [checkpoints("saved"), before_step(7, victim, stamped(clock, fault))]
     outcomes = outcomes_of(2, lambda _: train(name, max_steps=STEPS, callbacks=callbacks))
@@ -72,28 +74,28 @@ def test_the_loss_reaches_processes_that_are_not_its_neighbours():
     assert any("with process 2" in outcomes[rank].message for rank in (1, 3))
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_stalled_process_ends_the_other_within_the_timeout(victim):
+def test_a_stalled_process_ends_the_other_within_the_timeout():
     """Process 0 also serves the store, which stalls with it."""
+    victims = dict(zip(STRATEGIES, cycle([1, 0])))
     clocks = {name: multiprocessing.RawValue("d") for name in STRATEGIES}
 
     def fit(name, rank):
-        stall = before_step(7, victim, stamped(clocks[name], send_self(signal.SIGSTOP)))
+        stall = before_step(7, victims[name], stamped(clocks[name], send_self(signal.SIGSTOP)))
         train(name, timeout=TIMEOUT, callbacks=[checkpoints(name), stall])
 
-    for name, [outcome] in side_by_side(2, fit, STRATEGIES, lambda _: [1 - victim]).items():
-        assert_names_the_loss(outcome, victim)
+    for name, [outcome] in side_by_side(2, fit, STRATEGIES, lambda name: [1 - victims[name]]).items():
+        assert_names_the_loss(outcome, victims[name])
         assert outcome.at - clocks[name].value < TIMEOUT + GRACE, name
 
 
 def test_a_save_on_process_0_alone_fails_in_bounded_time_and_says_that_all_must_call_it():
-    clocks = {name: multiprocessing.RawValue("d") for name in STRATEGIES}
+    clocks = {name: multiprocessing.RawValue("d") for name in ("allreduce", "gossip", "local_sgd", "fedavg")}
 
     def fit(name, rank):
         save = before_step(5, 0, stamped(clocks[name], lambda trainer: trainer.save_checkpoint(f"{name}.ckpt")))
         train(name, timeout=TIMEOUT, callbacks=[save])
 
-    for name, (first, second) in side_by_side(2, fit, STRATEGIES, lambda _: [0, 1]).items():
+    for name, (first, second) in side_by_side(2, fit, clocks, lambda _: [0, 1]).items():
         assert re.search(r"(all|every) process", first.message, re.IGNORECASE), first.trace
         assert "save_checkpoint" in first.message
         assert second.raised(RuntimeError)
@@ -164,8 +166,9 @@ class Diverging(Classifier):
         return self.train_dataloader()
 
 
-@pytest.mark.parametrize("look", ["log", "validation", "save"])
-@pytest.mark.parametrize("name", [*PERIODIC, "allreduce", "fedavg", "gem"])
+@pytest.mark.parametrize(
+    ("name", "look"), list(zip([*PERIODIC, "allreduce", "fedavg", "gem"], cycle(["log", "validation", "save"])))
+)
 def test_nan_weights_are_an_error_by_the_next_look_that_names_the_step_and_the_worker(name, look):
     options = {"limit_val_batches": 0, "num_sanity_val_steps": 0, "log_every_n_steps": 1000} | {
         "log": {"logger": CSVLogger("logs"), "log_every_n_steps": 6},

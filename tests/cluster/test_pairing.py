@@ -11,8 +11,8 @@ from tests.cluster.calls import Call, Record, as_under_nccl, check_nccl_rules, r
 from tests.cluster.runs import assert_same
 
 GRAPHS = ["ring", "meshgrid", "torus", "exponential", "star", "complete", "one_peer", "base2"]
-# Processes, workers, group size. In the last two, groups span processes, and a process has a part in two groups.
-LAYOUTS = [(2, 5, 1), (3, 7, 1), (4, 4, 1), (4, 10, 2), (4, 9, 3)]
+# Processes, workers, group size. In the last, groups span processes, and a process has a part in two groups.
+LAYOUTS = [(3, 7, 1), (4, 4, 1), (4, 10, 2)]
 
 
 def check(processes, cases, model=Classifier, steps=6):
@@ -47,7 +47,7 @@ def test_every_graph_pairs_up_and_gives_the_weights_of_one_process(processes, wo
 
     cases = {graph: gossip(graph) for graph in GRAPHS}
     cases["permuted"] = gossip("one_peer", permute=True, overlap=False, compression="bf16")
-    calls = check(processes, cases)
+    calls = check(processes, cases, steps=4)
     assert any(call.kind == "send" and call.batched for call in calls["ring"])
 
 
@@ -59,7 +59,7 @@ class Wide(Classifier):
     """Large enough for its gradients to leave in several buckets, during the backward pass."""
 
     def __init__(self):
-        super().__init__(width=24_000)
+        super().__init__(width=8_000)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-4)

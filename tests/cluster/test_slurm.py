@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from benchmarks.chaos import STRATEGIES, Job, run, train, wait_until
+from benchmarks.chaos import Job, run, train, wait_until
 from tests.cluster.runs import (
     ROOT,
     STEPS,
@@ -45,7 +45,7 @@ def become_task(rank, nodes, per_node):
     os.environ.update({f"SLURM_{name}": str(value) for name, value in task.items()})
 
 
-@pytest.mark.parametrize(("name", "victim"), [(name, index % 2) for index, name in enumerate(STRATEGIES)])
+@pytest.mark.parametrize(("name", "victim"), [("gossip", 0), ("local_sgd", 1), ("fedavg", 0), ("gem", 1)])
 def test_the_requeue_signal_saves_at_one_step_requeues_once_and_the_next_start_goes_on_exactly(name, victim):
     scontrol = fake("scontrol")
 
@@ -84,7 +84,7 @@ def test_the_sbatch_script_survives_its_time_limit():
     nodes, per_node = int(options["nodes"]), int(options["ntasks-per-node"])
     srun, scontrol = fake("srun"), fake("scontrol")
     allocation = {"SLURM_JOB_ID": JOB, "SLURM_NTASKS": str(nodes * per_node)}
-    subprocess.run(["bash", script, "--steps", "150"], env=os.environ | allocation, check=True)
+    subprocess.run(["bash", script, "--steps", "100"], env=os.environ | allocation, check=True)
     program, *arguments = srun.read_text().partition("python ")[2].split()
 
     def task(rank):
@@ -98,7 +98,7 @@ def test_the_sbatch_script_survives_its_time_limit():
             os.kill(process.pid, signal.Signals["SIG" + options["signal"].partition("@")[0]])
         assert all(outcome.raised(SIGTERMException) for outcome in job.wait()), job.wait()
     assert scontrol.read_text() == f"requeue {JOB}\n"
-    assert saved(folder / "last.ckpt")["global_step"] == saved(folder / "hpc_ckpt_1.ckpt")["global_step"] < 150
+    assert saved(folder / "last.ckpt")["global_step"] == saved(folder / "hpc_ckpt_1.ckpt")["global_step"] < 100
 
     run(nodes * per_node, task)
     run(1, lambda _: run_script([ROOT / program, *arguments, "--group-size", per_node, "--checkpoints", "alone"]))

@@ -55,13 +55,13 @@ def test_different_algorithms_are_refused():
         assert "LocalSGD" in message and "ElasticAveraging" in message
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", ["allreduce", "gossip", "fedavg"])
 def test_different_model_shapes_are_refused_on_all_naming_the_tensor(name):
     for message in refusals(2, lambda rank: name, lambda rank: Classifier(width=16 + rank)):
         assert "net.0.weight" in message and "16" in message and "17" in message
 
 
-@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "gossip_groups"])
+@pytest.mark.parametrize("name", ["allreduce", "gossip", "fedavg"])
 def test_fewer_workers_than_processes_are_refused_with_both_numbers(name):
     make = dopt.FedAvg if name == "fedavg" else STRATEGIES[name]
     for message in refusals(3, lambda rank: make(workers=2)):

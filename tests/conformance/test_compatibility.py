@@ -10,7 +10,7 @@ from tests.conformance.cases import CASES, every_case
 from tests.conformance.features import FEATURES
 from tests.engine.toys import fit, score, state_of
 
-WAYS_OUT = {"1 per process": {"workers": 1}, "`partition=None`": {"partition": None}}
+WAYS_OUT = {"1 per process": {"workers": 1}, "`partition=None` and `scoping`": {"partition": None, "scoping": 0.1}}
 
 
 def read_table():

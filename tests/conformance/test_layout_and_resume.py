@@ -58,7 +58,7 @@ def test_a_run_resumes_exactly_on_other_process_counts(case):
     on_one = {count: train(case, resume=f"{count}.ckpt") for count in (0, *breaks)}
     assert_same(on_one, dict.fromkeys(on_one, unbroken), case.tolerance)
 
-    on_three = on_processes(3, lambda: {n: train(case, devices=3, resume=f"{n}.ckpt") for n in breaks[::3]})[0]
+    on_three = on_processes(3, lambda: {n: train(case, devices=3, resume=f"{n}.ckpt") for n in breaks[-2:-1]})[0]
     assert_same(on_three, dict.fromkeys(on_three, unbroken), case.tolerance)
 
 

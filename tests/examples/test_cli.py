@@ -65,7 +65,7 @@ def test_the_federated_studys_three_rules_share_cohorts_and_differ_in_weights():
 @pytest.mark.parametrize(
     "variant",
     [
-        "--trainer.strategy.workers=3 --trainer.strategy.permute=true",
+        "--trainer.strategy.workers=2 --trainer.strategy.permute=true --trainer.precision=32-true",
         "centralised --model.network=lenet_bn",
     ],
     ids=["resnet18", "centralised"],

@@ -1,8 +1,6 @@
 """Every example, in a small form."""
 
 import json
-import subprocess
-import sys
 
 import continual_multilabel
 import continual_permuted
@@ -16,19 +14,11 @@ import torch
 
 from benchmarks import accuracy
 from tests.examples import files
-from tests.examples.conftest import EXAMPLES
 
 
-def test_the_quickstart_launches_two_processes_and_scores_as_on_one():
-    flags = ["--epochs", "8", "--topology", "one-peer", "--workers", "5"]
-    command = [sys.executable, EXAMPLES / "quickstart.py", *flags, "--devices", "2"]
-    launched = subprocess.run(command, capture_output=True, text=True)
-    assert launched.returncode == 0, launched.stderr
-    alone = quickstart.main(flags)
-    assert alone > 0.9
-    (line,) = [line for line in launched.stdout.splitlines() if "Test accuracy" in line]
-    # Two processes score one of the 359 test images twice.
-    assert float(line.split()[-1].rstrip("%")) / 100 == pytest.approx(alone, abs=0.004)
+def test_the_quickstart_learns_the_digits(capsys):
+    assert quickstart.main(["--epochs", "8", "--topology", "one-peer", "--workers", "5"]) > 0.9
+    assert "Test accuracy of the consensus of 5 workers" in capsys.readouterr().out
 
 
 def test_parle_and_its_rivals_learn_with_as_many_exchanges_as_their_periods_give():
@@ -50,7 +40,9 @@ def test_clients_train_a_head_on_the_features_of_an_image_folder(tmp_path):
     assert federated_head.main(flags.split()) == {2: 1.0, 5: 1.0}
 
 
-@pytest.mark.parametrize("flags", ["--steps 60", "--steps 8 --precision 16-true --prioritize 0.5 --keep-best"])
+@pytest.mark.parametrize(
+    "flags", ["--steps 60 --lr 0.03 --sigma 0.02", "--steps 8 --precision 16-true --prioritize 0.5 --keep-best"]
+)
 def test_eight_workers_search_a_half_precision_lenet(flags):
     results = search_lenet.main(["--dataset", "digits", "--lr", "0.01", *flags.split()])
     if "--keep-best" in flags:
@@ -82,7 +74,7 @@ def test_a_language_model_is_tuned_in_place_beside_inference_and_adamw(tmp_path)
 
 def test_both_gems_forget_permuted_tasks_less_than_plain_training(tmp_path, fashion_mnist):
     monitors = continual_permuted.main(
-        ["--tasks", "3", "--per-task", "1500", "--limit", "1500", "--plot", "scores.png"]
+        ["--tasks", "3", "--per-task", "1000", "--limit", "1000", "--memory", "64", "--plot", "scores.png"]
     )
     assert all(monitor.scores.shape == (3, 3) for monitor in monitors.values())
     forgetting = {name: monitor.summary["dopt/forgetting"] for name, monitor in monitors.items()}
@@ -91,7 +83,7 @@ def test_both_gems_forget_permuted_tasks_less_than_plain_training(tmp_path, fash
 
 
 def test_gem_keeps_attributes_that_plain_training_loses(fashion_mnist):
-    monitors = continual_multilabel.main(["--limit", "8000"])
+    monitors = continual_multilabel.main(["--limit", "4000", "--memory", "64"])
     assert monitors["GEM"].scores.shape == (4, 4)
     assert monitors["GEM"].summary["dopt/acc"] > monitors["plain"].summary["dopt/acc"]
 

@@ -161,14 +161,18 @@ def permuted_task(bench: Bench) -> tuple[Samples, Samples]:
     return train, test
 
 
+def continual_learner() -> Learner:
+    network = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10))
+    for layer in network[::2]:
+        nn.init.xavier_uniform_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    return Learner(network, partial(torch.optim.SGD, lr=0.03))
+
+
 def continual(bench: Bench) -> Iterator[Figure]:
     def run(kind: type | None) -> tuple[float, float]:
         tasks = [permuted_task(bench) for _ in range(5)]
-        network = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10))
-        for layer in network[::2]:
-            nn.init.xavier_uniform_(layer.weight)
-            nn.init.zeros_(layer.bias)
-        model, memory = Learner(network, partial(torch.optim.SGD, lr=0.03)), dopt.EpisodicMemory(256, batch_size=256)
+        model, memory = continual_learner(), dopt.EpisodicMemory(256, batch_size=256)
         fresh = [
             fit(model, train, 10, kind(memory=memory) if kind else "auto", max_epochs=1).score(test)
             for train, test in tasks
@@ -187,10 +191,8 @@ def continual(bench: Bench) -> Iterator[Figure]:
 CASES = {case.__name__: case for case in (gossip, rounds, federated, search, continual)}
 
 
-def main(argv: list[str] | None = None) -> dict[str, list[Figure]]:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+def read_options(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[argparse.Namespace, Bench]:
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="the .gz files")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="what to measure")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="a run for each")
     parser.add_argument("--scale", type=float, default=1.0, help="share of the data and the steps, for a quick try")
     options = parser.parse_args(argv)
@@ -201,7 +203,18 @@ def main(argv: list[str] | None = None) -> dict[str, list[Figure]]:
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing. Install Debian's dataset-fashion-mnist, or give --data.")
     train.length = round(options.scale * len(train))
-    bench, results = Bench(train, test, options.seeds, options.scale), {}
+    return options, Bench(train, test, options.seeds, options.scale)
+
+
+def hush() -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.simplefilter("ignore", pl.utilities.warnings.PossibleUserWarning)
+
+
+def main(argv: list[str] | None = None) -> dict[str, list[Figure]]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="what to measure")
+    (options, bench), results = read_options(parser, argv), {}
     for case in options.cases:
         results[case] = list(CASES[case](bench))
         lines = [figure.line() for figure in results[case]]
@@ -210,6 +223,5 @@ def main(argv: list[str] | None = None) -> dict[str, list[Figure]]:
 
 
 if __name__ == "__main__":
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.simplefilter("ignore", pl.utilities.warnings.PossibleUserWarning)
+    hush()
     sys.exit(any(figure.missed for figures in main().values() for figure in figures))

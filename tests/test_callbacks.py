@@ -317,6 +317,26 @@ def test_the_continual_monitor_follows_tasks_within_one_fit():
     assert_summarises_the_table(monitor)
 
 
+def test_scoring_leaves_the_progress_bar_where_its_drawing_thread_finds_it():
+    class Bar(pl.callbacks.ProgressBar):
+        validations = 0
+
+        def on_validation_start(self, trainer, pl_module):
+            self.validations += 1
+
+    class Watching(Scored):
+        def validation_step(self, *arguments):
+            found.append(self.trainer.progress_bar_callback)
+            super().validation_step(*arguments)
+
+    bar, found = Bar(), []
+    callbacks = [bar, dopt.ContinualMonitor("score")]
+    trainer = quiet_trainer(precision="64-true", max_epochs=1, callbacks=callbacks, enable_progress_bar=True)
+    trainer.fit(Watching(TABLE), task_loader(0), task_loader(0))
+    assert found == [bar] * 3 * len(task_loader(0))  # before the task, the Trainer's own, and after it
+    assert bar.validations == 1
+
+
 def test_for_a_loss_forgetting_is_the_rise_from_the_lowest():
     summary = monitored([[1 - score for score in row] for row in TABLE], mode="min").summary
     assert summary["dopt/forgetting"] == pytest.approx(SUMMARY["dopt/forgetting"], abs=1e-6)

@@ -57,8 +57,11 @@ def validate_now(trainer: pl.Trainer) -> list[dict[str, Any]]:
     if not trainer.enable_validation:
         return []
     loop, connector, stage = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector, trainer.state.stage
-    hidden = [
-        (trainer, "callbacks", []),
+    # The progress bar stays, deaf to the hooks: Rich draws from a thread, which looks for it among the callbacks.
+    bars = [bar] if (bar := trainer.progress_bar_callback) is not None else []
+    hidden: list[tuple[Any, str, Any]] = [
+        (trainer, "callbacks", bars),
+        *((bar, hook, nothing) for bar in bars for hook in vars(pl.Callback) if hook.startswith("on_validation")),
         (trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]),
         (loop, "_has_run", loop._has_run),
     ]

@@ -110,8 +110,9 @@ def _plug_in(host: Host, switch: str, port: str, mbit: float | None) -> None:
     _run(f"ip -n {host.namespace} link set dev {host.interface} up")
     _run(f"ip -n {host.namespace} link set dev lo up")
     if mbit is not None:
-        # What the link carries in a millisecond: a smaller bucket misses the rate, a larger one hides short messages.
-        burst = max(16_000, round(mbit * 125))
+        # The bucket holds a millisecond of traffic, or it misses the rate. It also holds one offloaded 64 kB segment:
+        # else the kernel cuts each into packets, and the links alone keep two cores busy.
+        burst = max(70_000, round(mbit * 125))
         for namespace, device in ((host.namespace, host.interface), (switch, port)):
             _run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {mbit}mbit burst {burst} latency 400ms")
 

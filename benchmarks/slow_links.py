@@ -113,7 +113,7 @@ def present(rows: list[Row]) -> tuple[str, Figure]:
 
 
 def main(argv: Sequence[str] | None = None) -> list[Row]:
-    parser = report.command_line(__doc__, repeats=3)
+    parser = report.command_line(__doc__, repeats=5)
     parser.add_argument(
         "--hosts", type=int, nargs="+", choices=range(2, 65), default=[4, 8], metavar="N", help="counts"
     )

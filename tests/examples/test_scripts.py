@@ -12,7 +12,7 @@ import search_lenet
 import timm
 import torch
 
-from benchmarks import accuracy
+from benchmarks import accuracy, gem_traffic
 from tests.examples import files
 
 
@@ -100,3 +100,10 @@ def test_the_accuracy_benchmark_runs_every_case_and_says_that_short_runs_miss(ca
     assert gossip["ring"].points == gossip["ring, on two processes"].points
     assert [len(figures) for figures in results.values()] == [5, 7, 2, 3, 6]
     assert "≥ 85.0: MISSED" in capsys.readouterr().out
+
+
+def test_the_traffic_benchmark_counts_a_model_a_step_for_allreduce_and_more_for_gem(fashion_mnist):
+    sent = gem_traffic.main(["--scale", "0.005"])
+    weights, steps = 784 * 100 + 100 + 100 * 100 + 100 + 100 * 10 + 10, 5 * 50 // 10
+    assert sent["AllReduceSGD"] == [pytest.approx(4 * weights * steps, rel=0.25)]
+    assert sent["AllReduceSGD"] < sent["GEM"]

@@ -21,7 +21,7 @@ DDP = {
     "DDP": partial(contenders.lightning, strategy=DDPStrategy, gradient_as_bucket_view=True),
     "DDP, bare loop": contenders.ddp,
 }
-MODELS = {"LeNet": (lenet, 16), "MLP": (mlp, 80)}
+MODELS = {"LeNet": (lenet, 8), "MLP": (mlp, 40)}
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
@@ -40,7 +40,7 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def main(argv: Sequence[str] | None = None) -> list[Row]:
-    parser = report.command_line(__doc__, repeats=15, cases=["one-worker", "loopback"])
+    parser = report.command_line(__doc__, repeats=51, cases=["one-worker", "loopback"])
     parser.add_argument("--processes", type=report.positive, default=2, help="on loopback")
     return report.run("fast_link", parser.parse_args(argv), measure, report.compare)
 

@@ -2,12 +2,14 @@ import gc
 import logging
 import os
 
-os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads: a process that has used OpenMP's threads can't fork
+os.environ["OMP_NUM_THREADS"] = "1"  # a process that has used OpenMP's threads can't fork
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import lightning.pytorch  # noqa: F401 - loaded once, so that forked processes start at once
 import pytest
 import torch
+
+torch.set_num_threads(1)  # pytest's warning filters have loaded torch before the variable was set
 
 
 @pytest.fixture(autouse=True)

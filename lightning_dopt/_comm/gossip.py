@@ -93,7 +93,7 @@ class Mixer:
             return
         outbox = self._pool("outbox", len(models))
         self._packets = dict(zip(models, outbox.fields, strict=True))
-        for group, (weights, buffers) in models.items():
+        for group, (weights, buffers) in models.items() if routes.takes or routes.sends else ():
             sources = [*weights.parts.values(), *(buffers.parts[part] for part in self._buffer_parts)]
             for field, source in zip(self._packets[group], sources, strict=True):
                 field.copy_(source)

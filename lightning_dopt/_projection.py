@@ -16,15 +16,16 @@ Total = Callable[[Tensor], None]
 
 def gram(rows: list[Tensor]) -> Tensor:
     """All inner products, in float64: one float32 product is off by 1e-3 at 11M columns."""
-    device = rows[0].device
-    width = min(len(rows[0]), max(1024, chunk_width(device) // len(rows)))
-    block = torch.empty(len(rows), width, dtype=torch.float64, device=device)
-    result = block.new_zeros(len(rows), len(rows))
+    device, count = rows[0].device, len(rows)
+    height = -(-count // 4) * 4  # BLAS multiplies 12 rows faster than 11
+    width = min(len(rows[0]), max(1024, 2 * chunk_width(device) // height))
+    block = torch.zeros(height, width, dtype=torch.float64, device=device)
+    result = block.new_zeros(height, height)
     for pieces in zip(*(row.split(width) for row in rows), strict=True):
         part = block[:, : len(pieces[0])]
-        torch._foreach_copy_(part.unbind(), pieces)
+        torch._foreach_copy_(part[:count].unbind(), pieces)
         result.addmm_(part, part.T)
-    return result
+    return result[:count, :count]
 
 
 def slopes_of(rows: Tensor, point: Tensor) -> Tensor:

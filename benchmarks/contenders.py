@@ -82,6 +82,8 @@ def alone(workload: Workload, clock: Clock) -> None:
 
 
 def ddp(workload: Workload, clock: Clock, bucket_mb: float | None = None, hook: str | None = None) -> None:
+    if hook == "powersgd":
+        bucket_mb = 1024  # it starts collectives from callbacks, in an order that differs between hosts for two buckets
     model = DistributedDataParallel(
         _join(workload, clock), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
     )

@@ -4,6 +4,7 @@ A contender is a function that trains without end and calls ``clock.tick()`` aft
 """
 
 import contextlib
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -47,6 +48,13 @@ class Lap:
 def _memory() -> dict[str, int]:
     lines = Path("/proc/self/status").read_text().splitlines()
     return {line.split(":")[0]: int(line.split()[1]) * 1024 for line in lines if line.endswith("kB")}
+
+
+def _keep_freed_memory() -> None:
+    """By chance of its heap, glibc makes one process fault its activations in at every step, and spares another."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 class Clock:
@@ -159,6 +167,7 @@ class Job:
                 self.hosts[rank].enter()
                 os.environ.update(MASTER_ADDR=self.hosts[0].address, NCCL_SOCKET_IFNAME=self.hosts[rank].interface)
                 os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")  # use the link
+            _keep_freed_memory()
             torch.manual_seed(0)
             self.contender(Clock(self, rank, line))
             line.send("The contender stopped training.")

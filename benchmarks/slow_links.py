@@ -24,22 +24,22 @@ NO_TRAFFIC, STRAGGLERS = "No traffic", "stragglers"
 class Method(NamedTuple):
     train: Callable[[Workload, Clock], None]
     steps: int
-    """In a lap: one where every step waits for its own exchange, and a whole period where there is one."""
+    """In a lap: few where every step waits for its own exchange, and else whole periods and cycles of the graph."""
 
 
 gossip = partial(contenders.lightning, strategy=DecentralizedSGD)
 METHODS = {
-    NO_TRAFFIC: Method(contenders.alone, 3),
-    "DDP": Method(contenders.ddp, 1),
-    "DDP, small buckets": Method(partial(contenders.ddp, bucket_mb=0.5), 1),
-    "DDP, fp16 hook": Method(partial(contenders.ddp, bucket_mb=0.5, hook="fp16"), 1),
-    "DDP, PowerSGD": Method(partial(contenders.ddp, hook="powersgd"), 1),
+    NO_TRAFFIC: Method(contenders.alone, 6),
+    "DDP": Method(contenders.ddp, 2),
+    "DDP, small buckets": Method(partial(contenders.ddp, bucket_mb=0.5), 2),
+    "DDP, fp16 hook": Method(partial(contenders.ddp, bucket_mb=0.5, hook="fp16"), 2),
+    "DDP, PowerSGD": Method(partial(contenders.ddp, hook="powersgd"), 2),
     "Post-local SGD": Method(partial(contenders.post_local_sgd, period=8), 8),
-    "Decent-DP": Method(contenders.decent_dp, 3),
-    "AllReduceSGD": Method(partial(contenders.lightning, strategy=AllReduceSGD), 1),
-    "one_peer": Method(partial(gossip, topology="one_peer"), 3),
-    "one_peer, bf16": Method(partial(gossip, topology="one_peer", compression="bf16"), 3),
-    "ring, bf16": Method(partial(gossip, topology="ring", compression="bf16"), 3),
+    "Decent-DP": Method(contenders.decent_dp, 6),
+    "AllReduceSGD": Method(partial(contenders.lightning, strategy=AllReduceSGD), 2),
+    "one_peer": Method(partial(gossip, topology="one_peer"), 6),
+    "one_peer, bf16": Method(partial(gossip, topology="one_peer", compression="bf16"), 6),
+    "ring, bf16": Method(partial(gossip, topology="ring", compression="bf16"), 6),
     "LocalSGD, bf16": Method(
         partial(contenders.lightning, strategy=LocalSGD, period=8, delay=4, compression="bf16"), 8
     ),
@@ -69,17 +69,22 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
     settings += [(options.hosts[0], max(options.mbit), True)] if options.stragglers else []
     for count, mbit, uneven in settings:
         case = f"{count} hosts, {mbit} Mbit/s" + f", {STRAGGLERS}" * uneven
+        names = [name for name in chosen if not uneven or name in WITH_STRAGGLERS]
+        if "Decent-DP" in names and count.bit_count() > 1:
+            print(f"Skipping Decent-DP on {count} hosts: it needs a power of two.", file=sys.stderr)
+            names.remove("Decent-DP")
+        rows = {name: {"case": case, "method": name, "hosts": count, "mbit": mbit, "uneven": uneven} for name in names}
         with hosts(count, mbit) as made:
-            for name in [name for name in chosen if not uneven or name in WITH_STRAGGLERS]:
-                if name == "Decent-DP" and count.bit_count() > 1:
-                    print(f"Skipping Decent-DP on {count} hosts: it needs a power of two.", file=sys.stderr)
-                    continue
-                steps = 8 if uneven else METHODS[name].steps
+            # The methods take turns, so that a drift of the machine meets all alike.
+            for _, name in itertools.product(range(options.repeats), names):
+                steps = 24 if uneven else METHODS[name].steps
                 contender = partial(train, METHODS[name], options.compute_ms / 1e3, uneven)
                 # A delayed exchange lands in the lap that began it. No pauses, which would let messages catch up.
-                job = Job(contender, options.accelerator, steps, max(3, steps // 2), count, made, pause=False)
-                [row] = take_turns(case, {name: job}, options.repeats)
-                yield row | {"hosts": count, "mbit": mbit, "uneven": uneven}
+                job = Job(contender, options.accelerator, steps, 4, count, made, pause=False)
+                [laps] = take_turns(case, {name: job}, 1)
+                for key in ("ms", "bytes"):
+                    rows[name][key] = rows[name].get(key, []) + laps[key]
+        yield from rows.values()
 
 
 def floor_ms(row: Row, compute_ms: float) -> float:
@@ -113,7 +118,7 @@ def present(rows: list[Row]) -> tuple[str, Figure]:
 
 
 def main(argv: Sequence[str] | None = None) -> list[Row]:
-    parser = report.command_line(__doc__, repeats=5)
+    parser = report.command_line(__doc__, repeats=3)
     parser.add_argument(
         "--hosts", type=int, nargs="+", choices=range(2, 65), default=[4, 8], metavar="N", help="counts"
     )

@@ -1,4 +1,4 @@
-"""The engine as a Lightning strategy: launching, setting up, and the life of a run."""
+"""The engine as a Lightning strategy: setting up, and the life of a run."""
 
 import os
 import sys
@@ -12,9 +12,7 @@ import torch
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt import _format
@@ -23,28 +21,24 @@ from lightning_dopt._comm.transport import Transport
 from lightning_dopt._data.sources import Context, Source
 from lightning_dopt._layout import Layout
 from lightning_dopt._lightning import hooks, loops, preflight, saving, stock_callbacks
-from lightning_dopt._lightning.algorithm import Algorithm
 from lightning_dopt._lightning.checkpoints import CheckpointConnector
 from lightning_dopt._lightning.feed import WorkerLoader, give_loaders_back
-from lightning_dopt._lightning.launcher import Launcher
+from lightning_dopt._lightning.processes import Processes
 from lightning_dopt._lightning.resume import Resume
 from lightning_dopt._lightning.run import Run, Setting
 from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._lightning.summary import summary
-from lightning_dopt._patching import patched
 from lightning_dopt._seeds import derive
 from lightning_dopt._workers.optimizers import copy_state, with_inner
 
 
-class Engine(Algorithm, DDPStrategy):
-    """It is a DDPStrategy for its launchers and collectives, and because other code checks. It wraps no model."""
+class Engine(Processes):
+    """Unlike DDP, it wraps no model."""
 
-    _setting: Setting | None = None
     _resume: Resume | None = None
     _saved: saving.Saved | None = None
     _may_save = True
     _restoring = False
-    _syncing = True
     _loaders = 0
 
     def __init__(
@@ -82,43 +76,6 @@ class Engine(Algorithm, DDPStrategy):
             "_parcel": {}
         }
 
-    @property
-    def _processes(self) -> int:
-        return self.num_nodes * self.num_processes
-
-    @property
-    def _trainer(self) -> pl.Trainer:
-        assert self.lightning_module is not None
-        return self.lightning_module.trainer
-
-    @property
-    def _transport(self) -> Transport:
-        if self._setting is not None:
-            return self._setting.transport
-        joined = self._processes > 1 and torch.distributed.is_initialized()
-        rank, size = (self.global_rank, self._processes) if joined else (0, 1)
-        return Transport(rank, size, self.root_device, self._timeout or timedelta(minutes=30))
-
-    @override
-    def _configure_launcher(self) -> None:
-        self._launcher = None
-        if self._processes > 1 and self._start_method == "popen":
-            super()._configure_launcher()
-        elif self._processes > 1:
-            self._launcher = Launcher(self, self._start_method)  # type: ignore[arg-type]
-
-    def _check_processes(self) -> None:
-        if self.world_size != self._processes:
-            raise ValueError(
-                f"{type(self.cluster_environment).__name__} has {self.world_size} processes (tasks), but the Trainer"
-                f" has devices={self.num_processes} x num_nodes={self.num_nodes} = {self._processes}. Make them equal."
-            )
-        if self.workers is not None and self.workers < self._processes:
-            raise ValueError(
-                f"`workers={self.workers}` is fewer than the {self._processes} processes, and each needs at least one."
-                " Use more workers or fewer devices."
-            )
-
     def _install(self, trainer: pl.Trainer) -> None:
         trainer.fit_loop.__class__ = loops.FitLoop
         trainer.fit_loop.epoch_loop.__class__ = loops.EpochLoop
@@ -134,13 +91,6 @@ class Engine(Algorithm, DDPStrategy):
             self._check_processes()
             self._setting, self._saved, self._parcel = None, None, {}
         super().setup_environment()
-
-    @override
-    def setup_distributed(self) -> None:
-        if self._processes > 1:
-            if self.group_size != 1:  # gradients in a group and weights between groups use two communicators at once
-                os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-            super().setup_distributed()
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -326,48 +276,3 @@ class Engine(Algorithm, DDPStrategy):
         failed = self._transport.isolated or self._restoring or (self._saved and self._saved.broken)
         if self._may_save and not failed:
             super().remove_checkpoint(filepath)
-
-    @override
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not (transport := self._transport).alone():
-            with transport.guard():
-                super().barrier()
-
-    @override
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        if (transport := self._transport).alone():
-            return obj
-        with transport.guard():
-            return super().broadcast(obj, src)
-
-    @override
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not self._syncing or (transport := self._transport).alone():
-            return tensor
-        self._refuse_in_turn("reduce")
-        with transport.guard():
-            return super().reduce(tensor, group, reduce_op)
-
-    @override
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        self._refuse_in_turn("all_gather")
-        return tensor if self._transport.alone() else super().all_gather(tensor, group, sync_grads)
-
-    def _refuse_in_turn(self, what: str) -> None:
-        run = self._current_run
-        if run and run.stepper.in_step and run.logs.turn and run.layout.workers > run.layout.processes:
-            raise RuntimeError(
-                f"`{what}` in a training step needs all workers in that step at once, but workers in one process take"
-                " turns. Run one worker per process."
-            )
-
-    @override
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with patched(*([(self._current_run.stepper.groups, "blocked", True)] if self._current_run else [])):
-            yield
-
-    @classmethod
-    @override
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        """DDP's names stay DDP's."""

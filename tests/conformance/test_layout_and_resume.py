@@ -104,3 +104,12 @@ def test_a_strategy_can_be_copied_and_given_to_a_second_trainer(case):
     assert_same(trained(Net(noisy=True), before), first)
     assert_same(trained(Net(noisy=True), after), second)
     assert (distance(first, second) > 0) == case.remembers  # to GEM, the second fit is a further task
+
+
+@every_case
+def test_a_model_longer_than_one_chunk_of_the_arithmetic_trains_alike(case, monkeypatch):
+    whole = train(case)
+    for module in ("_comm.gossip", "_comm.average", "_projection"):
+        monkeypatch.setattr(f"lightning_dopt.{module}.chunk_width", lambda device: 24)
+    assert sum(parameter.numel() for parameter in Net().parameters()) > 24
+    assert_same(train(case), whole, 1e-12)

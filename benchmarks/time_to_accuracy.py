@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,26 +25,21 @@ from lightning_dopt import DecentralizedSGD, LocalSGD
 LAP = 32
 """Steps between scores. A lap ends one step before a period does, so that no delayed exchange gains from the pause."""
 RATES, TUNING_SEED = (0.025, 0.05, 0.1), 100
-
-
-class Method(NamedTuple):
-    train: Callable[[Workload, Clock], None]
-    rate: float
-    """The best of ``RATES``, by ``--tune``."""
-
+RATE = 0.05
+"""By ``--tune``, no method needs fewer steps at another of ``RATES``."""
 
 local_sgd = partial(contenders.lightning, strategy=LocalSGD, compression="bf16")
 one_peer = partial(contenders.lightning, strategy=DecentralizedSGD, topology="one_peer", compression="bf16")
-METHODS = {
-    "DDP": Method(contenders.ddp, 0.05),
-    "DDP, fp16 hook": Method(partial(contenders.ddp, hook="fp16"), 0.05),
-    "DDP, PowerSGD": Method(partial(contenders.ddp, hook="powersgd"), 0.05),
-    "Post-local SGD, period 16": Method(partial(contenders.post_local_sgd, period=16), 0.05),
-    "Post-local SGD, period 32": Method(partial(contenders.post_local_sgd, period=32), 0.05),
-    "Decent-DP": Method(contenders.decent_dp, 0.05),
-    "one_peer, bf16": Method(one_peer, 0.05),
-    "LocalSGD, period 16": Method(partial(local_sgd, period=16, delay=8), 0.05),
-    "LocalSGD, period 32": Method(partial(local_sgd, period=32, delay=8), 0.05),
+METHODS: dict[str, Callable[[Workload, Clock], None]] = {
+    "DDP": contenders.ddp,
+    "DDP, fp16 hook": partial(contenders.ddp, hook="fp16"),
+    "DDP, PowerSGD": partial(contenders.ddp, hook="powersgd"),
+    "Post-local SGD, period 16": partial(contenders.post_local_sgd, period=16),
+    "Post-local SGD, period 32": partial(contenders.post_local_sgd, period=32),
+    "Decent-DP": contenders.decent_dp,
+    "one_peer, bf16": one_peer,
+    "LocalSGD, period 16": partial(local_sgd, period=16, delay=8),
+    "LocalSGD, period 32": partial(local_sgd, period=32, delay=8),
 }
 
 
@@ -88,10 +82,10 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
     if options.tune:
         runs = [(name, rate, TUNING_SEED) for name, rate in itertools.product(names, RATES)]
     else:
-        runs = [(name, METHODS[name].rate, seed) for seed, name in itertools.product(range(options.repeats), names)]
+        runs = [(name, RATE, seed) for seed, name in itertools.product(range(options.repeats), names)]
     with contextlib.nullcontext([]) if options.tune else hosts(2, options.mbit) as made:
         for name, rate, seed in runs:
-            contender = partial(METHODS[name].train, Workload(small_cnn, train, 64, rate, seed=seed))
+            contender = partial(METHODS[name], Workload(small_cnn, train, 64, rate, seed=seed))
             job = Job(contender, options.accelerator, LAP, LAP - 1, 2, made, weights=True)
             curve = climb(job, test, options.target, options.max_steps)
             link = "loopback" if options.tune else f"{options.mbit} Mbit/s"

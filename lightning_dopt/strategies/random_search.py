@@ -264,6 +264,6 @@ class RandomSearch(WorkerStrategy):
         directions = self._run.layout.workers * self.directions
         precision = ", without autocast, whose rounding would drown them" * passes.autocasts(self._run)
         return [
-            f"a step: {directions:,} directions, {2 * directions:,} forward passes{precision}",
+            f"a step: {directions:,} direction{'s' * (directions > 1)}, {2 * directions:,} forward passes{precision}",
             f"bytes per exchange: an all-reduce of {size_text(16 * directions)}, at every step",
         ]

@@ -114,6 +114,8 @@ class StopVote:
                     self._store.wait([f"bid/{rank}"], transport.timeout)
                     bids.append([int(word) for word in self._store.get(f"bid/{rank}").split()])
             self._decision = max(bid[0] for bid in bids), max(bid[1] for bid in bids)
+        if gate == self._decision[0]:
+            transport.from_all(None)  # the store ends with process 0, which must stay until all have read the bids
         return self._decision[1] if gate >= self._decision[0] else 0
 
     def close(self) -> None:

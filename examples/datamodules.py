@@ -32,6 +32,7 @@ class ImageData(LightningDataModule):
         limit: Use at most this many images of the training part, and of the test part.
         num_workers: Loader processes.
         download: Download the set if it is missing.
+        drop_last: Leave out a worker's last, smaller batch. BatchNorm can't take one of a single sample.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class ImageData(LightningDataModule):
         limit: int | None = None,
         num_workers: int = 0,
         download: bool = True,
+        drop_last: bool = False,
     ) -> None:
         super().__init__()
         if not 0 <= validation < 1:
@@ -56,7 +58,7 @@ class ImageData(LightningDataModule):
             raise ValueError(f"`limit` must be at least 1, not {limit}.")
         self.source, self.root = IMAGE_SETS[set_name(dataset)], Path(root).expanduser()
         self.batch_size, self.num_workers, self.download = batch_size, num_workers, download
-        self.normalize, self.augment = normalize, augment
+        self.normalize, self.augment, self.drop_last = normalize, augment, drop_last
         self.validation, self.probe, self.limit = validation, probe, limit
         side = size or self.source.size
         self.shape = (1 if self.source.grey and not colour else 3, side, side)
@@ -98,7 +100,9 @@ class ImageData(LightningDataModule):
 
     def loader(self, samples: Dataset, train: bool = False) -> DataLoader:
         size = self.batch_size if train else max(self.batch_size, 2**18 // self.shape[-1] ** 2)
-        return DataLoader(samples, batch_size=size, shuffle=train, num_workers=self.num_workers)
+        return DataLoader(
+            samples, size, shuffle=train, num_workers=self.num_workers, drop_last=train and self.drop_last
+        )
 
     def train_dataloader(self) -> DataLoader:
         return self.loader(self.parts["train"], train=True)

@@ -11,6 +11,7 @@ data:
   init_args:
     dataset: cifar10  # cifar100, fashion_mnist, or folder with a root
     batch_size: 64
+    drop_last: true
     colour: true
     augment: true
     validation: 0.1

@@ -50,11 +50,16 @@ def _memory() -> dict[str, int]:
     return {line.split(":")[0]: int(line.split()[1]) * 1024 for line in lines if line.endswith("kB")}
 
 
-def _keep_freed_memory() -> None:
-    """By chance of its heap, glibc makes one process fault its activations in at every step, and spares another."""
-    trim_threshold, mmap_threshold = -1, -3
-    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+def _level_the_heap() -> None:
+    """Start every contender without its parent's free memory or peak, and let it keep what it frees.
+
+    Otherwise glibc makes one process fault its activations in at every step and spares another, by chance.
+    """
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    libc.mallopt(trim_threshold, 2**30)
+    libc.mallopt(mmap_threshold, 2**25)
 
 
 class Clock:
@@ -167,7 +172,7 @@ class Job:
                 self.hosts[rank].enter()
                 os.environ.update(MASTER_ADDR=self.hosts[0].address, NCCL_SOCKET_IFNAME=self.hosts[rank].interface)
                 os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")  # use the link
-            _keep_freed_memory()
+            _level_the_heap()
             torch.manual_seed(0)
             self.contender(Clock(self, rank, line))
             line.send("The contender stopped training.")

@@ -185,5 +185,5 @@ def test_nan_weights_are_an_error_by_the_next_look_that_names_the_step_and_the_w
         assert re.search(r"workers? \[?4\b", message), message
     if look == "save":
         last = saved("saved/last.ckpt")
-        assert last["global_step"] == 3
+        assert last["global_step"] in (3, 5)  # Lightning 2.5 saves it at the end of the epoch too
         assert all(tensor.isfinite().all() for tensor in last["state_dict"].values())

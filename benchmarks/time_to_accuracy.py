@@ -114,7 +114,8 @@ def present(rows: list[Row]) -> tuple[str, Figure]:
     for panel, label in zip(axes, ("seconds", "MB sent by a host"), strict=True):
         panel.axhline(target, color="black", linestyle=":", linewidth=1)
         panel.set(xlabel=label, ylabel="test accuracy, %", ylim=(target - 10, target + 2))
-    axes[1].set_xscale("symlog", linthresh=1)
+    if all(row["megabytes"][0] > 0 for row in rows):  # loopback is not counted
+        axes[1].set_xscale("log")
     axes[0].legend(fontsize="small", loc="lower right")
     figure.suptitle(f"Fashion-MNIST, {rows[0]['case']}: each method's median seed (solid: lightning_dopt)")
     header = ["Method", "Rate", f"Seconds to {target:g}%", "× the first", "Steps", "MB sent by a host"]

@@ -211,6 +211,17 @@ class Job:
         return self._collect()
 
 
+def row_of(case: str, method: str, steps: int, laps: Sequence[Lap], cpu_time: bool = False) -> dict[str, Any]:
+    return {
+        "case": case,
+        "method": method,
+        "ms": [1e3 * (lap.cpu_seconds if cpu_time else lap.seconds) / steps for lap in laps],
+        "bytes": [lap.bytes_sent / steps for lap in laps],
+        "peak_mb": laps[-1].peak / 1e6,
+        "growth_mb": laps[-1].growth / 1e6,
+    }
+
+
 def take_turns(case: str, jobs: Mapping[str, Job], repeats: int, cpu_time: bool = False) -> list[dict[str, Any]]:
     """A row for each job. They run one lap each in turn, so that a drift of the machine meets all alike."""
     laps: dict[str, list[Lap]] = {name: [] for name in jobs}
@@ -220,14 +231,4 @@ def take_turns(case: str, jobs: Mapping[str, Job], repeats: int, cpu_time: bool 
         for _ in range(repeats):
             for name, job in jobs.items():
                 laps[name].append(job.lap())
-    return [
-        {
-            "case": case,
-            "method": name,
-            "ms": [1e3 * (lap.cpu_seconds if cpu_time else lap.seconds) / job.steps for lap in laps[name]],
-            "bytes": [lap.bytes_sent / job.steps for lap in laps[name]],
-            "peak_mb": laps[name][-1].peak / 1e6,
-            "growth_mb": laps[name][-1].growth / 1e6,
-        }
-        for name, job in jobs.items()
-    ]
+    return [row_of(case, name, job.steps, laps[name], cpu_time) for name, job in jobs.items()]

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import contenders, report
 from benchmarks.hosts import hosts, missing_requirement
-from benchmarks.jobs import Clock, Job, take_turns
+from benchmarks.jobs import Clock, Job, Lap, row_of
 from benchmarks.report import Row
 from benchmarks.workloads import Emulated, Samples, Workload
 from lightning_dopt import AllReduceSGD, DecentralizedSGD, LocalSGD
@@ -73,18 +73,17 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
         if "Decent-DP" in names and count.bit_count() > 1:
             print(f"Skipping Decent-DP on {count} hosts: it needs a power of two.", file=sys.stderr)
             names.remove("Decent-DP")
-        rows = {name: {"case": case, "method": name, "hosts": count, "mbit": mbit, "uneven": uneven} for name in names}
+        steps = {name: 24 if uneven else METHODS[name].steps for name in names}
+        laps: dict[str, list[Lap]] = {name: [] for name in names}
         with hosts(count, mbit) as made:
             # The methods take turns, so that a drift of the machine meets all alike.
             for _, name in itertools.product(range(options.repeats), names):
-                steps = 24 if uneven else METHODS[name].steps
                 contender = partial(train, METHODS[name], options.compute_ms / 1e3, uneven)
                 # A delayed exchange lands in the lap that began it. No pauses, which would let messages catch up.
-                job = Job(contender, options.accelerator, steps, 4, count, made, pause=False)
-                [laps] = take_turns(case, {name: job}, 1)
-                for key in ("ms", "bytes"):
-                    rows[name][key] = rows[name].get(key, []) + laps[key]
-        yield from rows.values()
+                with Job(contender, options.accelerator, steps[name], 4, count, made, pause=False) as job:
+                    laps[name].append(job.lap())
+        for name in names:
+            yield row_of(case, name, steps[name], laps[name]) | {"hosts": count, "mbit": mbit, "uneven": uneven}
 
 
 def floor_ms(row: Row, compute_ms: float) -> float:

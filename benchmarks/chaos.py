@@ -200,8 +200,10 @@ def wait_until(condition: Callable[[], Any], seconds: float, every: float = 0.00
     return True
 
 
-def checkpoints(folder: Path) -> ModelCheckpoint:
-    return ModelCheckpoint(folder, every_n_train_steps=3, save_top_k=-1, save_last=True, save_on_exception=True)
+def checkpoints(folder: Path, **options: Any) -> ModelCheckpoint:
+    return ModelCheckpoint(
+        folder, every_n_train_steps=3, save_top_k=-1, save_last=True, save_on_exception=True, **options
+    )
 
 
 def interrupt(name: str, sent: signal.Signals, chance: random.Random, folder: Path) -> float:

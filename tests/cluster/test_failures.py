@@ -173,7 +173,7 @@ def test_nan_weights_are_an_error_by_the_next_look_that_names_the_step_and_the_w
     options = {"limit_val_batches": 0, "num_sanity_val_steps": 0, "log_every_n_steps": 1000} | {
         "log": {"logger": CSVLogger("logs"), "log_every_n_steps": 6},
         "validation": {"limit_val_batches": 1, "val_check_interval": 6, "check_val_every_n_epoch": None},
-        "save": {"callbacks": [checkpoints("saved")]},
+        "save": {"callbacks": [checkpoints("saved", save_on_train_epoch_end=False)]},  # Lightning 2.5 saves there too
     }[look]
     everyone = {"workers_per_round": None} if name == "fedavg" else {}
     outcomes = outcomes_of(2, lambda _: train(STRATEGIES[name](workers=6, **everyone), Diverging(), **options))
@@ -185,5 +185,5 @@ def test_nan_weights_are_an_error_by_the_next_look_that_names_the_step_and_the_w
         assert re.search(r"workers? \[?4\b", message), message
     if look == "save":
         last = saved("saved/last.ckpt")
-        assert last["global_step"] in (3, 5)  # Lightning 2.5 saves it at the end of the epoch too
+        assert last["global_step"] == 3
         assert all(tensor.isfinite().all() for tensor in last["state_dict"].values())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks import report
 from benchmarks.report import Row
-from lightning_dopt._projection import project_gem
+from lightning_dopt.projection import project_gem
 
 
 def with_numpy(gradient: Tensor, rows: Tensor, margin: float) -> None:

@@ -1,9 +1,7 @@
 """PyTorch Lightning strategies for distributed optimisation, with any number of workers on any number of devices."""
 
 from lightning_dopt import topologies
-from lightning_dopt._data.memory import EpisodicMemory
-from lightning_dopt._data.partitions import Dirichlet, LabelShards, Partition
-from lightning_dopt._format import load_workers
+from lightning_dopt._engine.format import load_workers
 from lightning_dopt.callbacks import (
     BatchNormRecalibration,
     ClientMonitor,
@@ -14,6 +12,8 @@ from lightning_dopt.callbacks import (
     SearchMonitor,
     TrafficMonitor,
 )
+from lightning_dopt.memory import EpisodicMemory
+from lightning_dopt.partitions import Dirichlet, LabelShards, Partition
 from lightning_dopt.strategies import (
     AGEM,
     GEM,

@@ -11,7 +11,7 @@ import torch
 from lightning.fabric.loggers import CSVLogger
 from numpy.typing import ArrayLike
 
-from lightning_dopt import _arguments
+from lightning_dopt import arguments
 from lightning_dopt.topologies import Meshgrid, Ring, Star, Topology, Torus, _resolve
 
 try:
@@ -91,7 +91,7 @@ def plot_consensus_speed(
 
     ``topologies`` is a list, or a dict whose keys go in the legend. A curve that reaches the floor is at the mean.
     """
-    exchanges = _arguments.count("exchanges", exchanges)
+    exchanges = arguments.count("exchanges", exchanges)
     if isinstance(topologies, Mapping):
         graphs = [(name, _resolve(topology)) for name, topology in topologies.items()]
     else:
@@ -156,7 +156,7 @@ def plot_runs(runs: Mapping[str, Any], metric: str, *, by: str = "step", ax: Axe
     A run is a monitor, its ``history``, a ``CSVLogger``, the path of a metrics.csv, or a list of any of these. They
     are joined on the step: a logger's accuracy can be drawn by the seconds or bytes that a ``TrafficMonitor`` recorded.
     """
-    key, label = _AXES[_arguments.choice("by", by, _AXES)]
+    key, label = _AXES[arguments.choice("by", by, _AXES)]
     curves = {name: _curve(name, list(_records(run)), metric, key) for name, run in runs.items()}
     ax = _axes(ax)
     for name, (x, y) in curves.items():
@@ -178,7 +178,7 @@ def _curve(name: str, records: list[Mapping[str, Any]], metric: str, key: str) -
             raise ValueError(f"The run {name!r} has no record of {wanted!r}.{advice}")
         return np.array(sorted(points.items())).T
 
-    steps, values = series(metric, _arguments.suggestion(metric, {known for record in records for known in record}))
+    steps, values = series(metric, arguments.suggestion(metric, {known for record in records for known in record}))
     if key == "step":
         return steps, values
     known, spent = series(key, " Add its TrafficMonitor to the run's list.")

@@ -16,7 +16,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt import _arguments
+from lightning_dopt import arguments
 
 __all__ = [
     "Base2",
@@ -83,7 +83,7 @@ class _Graph(Topology):
         """(taker, giver, weight). Weights of coinciding edges add up, and the rest stays on self."""
 
     def _from_edges(self, workers: int, exchange: int) -> sparse.csr_array:
-        workers, exchange = _arguments.count("workers", workers), _arguments.count("exchange", exchange, 0)
+        workers, exchange = arguments.count("workers", workers), arguments.count("exchange", exchange, 0)
         edges = np.array([edge for edge in self._edges(workers, exchange) if edge[0] != edge[1]]).reshape(-1, 3)
         others = sparse.csr_array((edges[:, 2], edges[:, :2].T.astype(int)), shape=(workers, workers))
         return sparse.csr_array(others + sparse.diags_array(1 - others.sum(axis=1)))
@@ -324,7 +324,7 @@ def _resolve(topology: Any) -> Topology:
     if isinstance(topology, Topology):
         return topology
     if isinstance(topology, str):
-        return _NAMED[_arguments.choice("topology", topology, _NAMED)]()
+        return _NAMED[arguments.choice("topology", topology, _NAMED)]()
     if not isinstance(topology, Sequence | Tensor | np.ndarray):
         raise TypeError(f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.")
     depth, first = 0, topology

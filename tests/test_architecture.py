@@ -10,7 +10,7 @@ import lightning_dopt
 
 PACKAGE = Path(lightning_dopt.__file__).parent
 # A layer may import itself and those after it. Any other module is plain maths or a tool, and comes last.
-LAYERS = ["__init__", "plotting", "callbacks", "strategies", "_lightning", "_data", "_workers", "_comm"]
+LAYERS = ["__init__", "plotting", "callbacks", "strategies", "_lightning", "_engine"]
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 

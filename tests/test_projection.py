@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from scipy.optimize import lsq_linear
 
-from lightning_dopt._projection import gram, project_gem
+from lightning_dopt.projection import gram, project_gem
 from tests.algorithms.solver import projected
 from tests.support.processes import on_processes
 

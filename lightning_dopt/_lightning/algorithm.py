@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dopt._data.sources import Context, Source, source_of
+from lightning_dopt._engine.data.sources import Context, Source, source_of
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.consensus import mean_over_groups
+from lightning_dopt._engine.workers.records import Record, Records
+from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._flat import Vector
-from lightning_dopt._layout import Layout
-from lightning_dopt._workers.consensus import mean_over_groups
-from lightning_dopt._workers.records import Record, Records
-from lightning_dopt._workers.state import Worker
 
 if TYPE_CHECKING:
     from lightning_dopt._lightning.run import Run

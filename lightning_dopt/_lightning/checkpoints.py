@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from typing_extensions import override
 
-from lightning_dopt import _format
+from lightning_dopt._engine import format as _format
 from lightning_dopt._lightning import saving
 
 

@@ -10,18 +10,18 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_dopt import _plain, _seeds
-from lightning_dopt._comm.transport import Transport
-from lightning_dopt._data.memory import EpisodicMemory
-from lightning_dopt._data.recall import Recall, draw_task
-from lightning_dopt._data.sources import Source
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.recall import Recall, draw_task
+from lightning_dopt._engine.data.sources import Source
 from lightning_dopt._flat import widened
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.courier import send_home
 from lightning_dopt._lightning.preflight import free_memory, size_text
 from lightning_dopt._lightning.replay import Replayer, rehearsal
 from lightning_dopt._patching import patched
-from lightning_dopt._projection import project_gem
 from lightning_dopt._seeds import Stream
+from lightning_dopt.memory import EpisodicMemory
+from lightning_dopt.projection import project_gem
 
 
 def check_reloading(trainer: pl.Trainer, epochs_per_task: int | None) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
+from lightning_dopt._engine.workers.population import all_finite
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._lightning.run import Run
-from lightning_dopt._workers.population import all_finite
 
 
 @dataclass

@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils._pytree import tree_unflatten
 
-from lightning_dopt._comm.transport import Transport
-from lightning_dopt._data.plans import Row
-from lightning_dopt._data.sources import Source, StreamSource
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.plans import Row
+from lightning_dopt._engine.data.sources import Source, StreamSource
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.position import Position
 

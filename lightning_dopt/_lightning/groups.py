@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from lightning_dopt._comm.gradients import GradientMean
+from lightning_dopt._engine.comm.gradients import GradientMean
+from lightning_dopt._engine.workers.overlay import Values
+from lightning_dopt._engine.workers.state import Replica
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._patching import patched
 from lightning_dopt._seeds import Stream
-from lightning_dopt._workers.overlay import Values
-from lightning_dopt._workers.state import Replica
 
 if TYPE_CHECKING:
     from lightning_dopt._lightning.run import Run

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._patching import patched
 

@@ -13,8 +13,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor, nn
 
 from lightning_dopt import _plain
-from lightning_dopt._comm.transport import Transport
-from lightning_dopt._layout import Layout
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.layout import Layout
 from lightning_dopt._lightning.algorithm import Algorithm
 
 _TRAINER_SETTINGS = (

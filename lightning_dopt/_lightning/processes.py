@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._lightning.algorithm import Algorithm
 from lightning_dopt._lightning.launcher import Launcher
 from lightning_dopt._lightning.run import Setting

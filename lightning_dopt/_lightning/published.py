@@ -9,11 +9,11 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine.workers.consensus import mean_over_groups
 from lightning_dopt._flat import widened
 from lightning_dopt._lightning.algorithm import Algorithm
 from lightning_dopt._lightning.run import Run
 from lightning_dopt._seeds import Stream, derive
-from lightning_dopt._workers.consensus import mean_over_groups
 
 
 def is_ours(trainer: pl.Trainer) -> bool:

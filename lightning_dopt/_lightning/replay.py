@@ -10,10 +10,10 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 
 from lightning_dopt import _seeds
+from lightning_dopt._engine.workers.optimizers import settings_of
+from lightning_dopt._engine.workers.sandbox import Snapshot
 from lightning_dopt._lightning import hooks
 from lightning_dopt._patching import nothing, patched
-from lightning_dopt._workers.optimizers import settings_of
-from lightning_dopt._workers.sandbox import Snapshot
 
 
 @contextmanager

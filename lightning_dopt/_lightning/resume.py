@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_dopt import _format
-from lightning_dopt._layout import Layout
+from lightning_dopt._engine import format as _format
+from lightning_dopt._engine.layout import Layout
 from lightning_dopt._lightning.algorithm import Algorithm
 from lightning_dopt._lightning.position import Position
 

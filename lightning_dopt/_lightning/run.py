@@ -12,9 +12,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_dopt import _seeds
-from lightning_dopt._comm.meeting import Meeting
-from lightning_dopt._comm.transport import PeerError, Transport
-from lightning_dopt._layout import Layout
+from lightning_dopt._engine.comm.agreement import Meeting
+from lightning_dopt._engine.comm.transport import PeerError, Transport
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.optimizers import Optimizers
+from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._lightning import hooks, stock_callbacks
 from lightning_dopt._lightning.algorithm import Algorithm
 from lightning_dopt._lightning.exchanges import Exchanges
@@ -25,8 +27,6 @@ from lightning_dopt._lightning.step import Stepper
 from lightning_dopt._lightning.stopping import Stopper
 from lightning_dopt._lightning.view import View
 from lightning_dopt._patching import patched
-from lightning_dopt._workers.optimizers import Optimizers
-from lightning_dopt._workers.population import Population
 
 # Lightning's own bookkeeping on the module.
 _UNWATCHED = ("_current_fx_name", "_metric_attributes", "_param_requires_grad_state", "_trainer", "log")

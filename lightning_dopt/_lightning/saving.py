@@ -10,12 +10,13 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_dopt import _format, _plain
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt import _plain
+from lightning_dopt._engine import format as _format
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.workers.records import Record, Records, on_host
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.preflight import entries_of
 from lightning_dopt._lightning.run import Run
-from lightning_dopt._workers.records import Record, Records, on_host
 
 
 @dataclass

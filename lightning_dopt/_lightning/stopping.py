@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnect
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_dopt._comm.meeting import Meeting, StopVote
+from lightning_dopt._engine.comm.agreement import Meeting, StopVote
 
 
 class Reason(IntEnum):

@@ -15,11 +15,12 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
-from lightning_dopt import _format
-from lightning_dopt._comm.meeting import Meeting
-from lightning_dopt._comm.transport import Transport
-from lightning_dopt._data.sources import Context, Source
-from lightning_dopt._layout import Layout
+from lightning_dopt._engine import format as _format
+from lightning_dopt._engine.comm.agreement import Meeting
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.sources import Context, Source
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.optimizers import copy_state, with_inner
 from lightning_dopt._lightning import hooks, loops, preflight, saving, stock_callbacks
 from lightning_dopt._lightning.checkpoints import CheckpointConnector
 from lightning_dopt._lightning.feed import WorkerLoader, give_loaders_back
@@ -29,7 +30,6 @@ from lightning_dopt._lightning.run import Run, Setting
 from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._lightning.summary import summary
 from lightning_dopt._seeds import derive
-from lightning_dopt._workers.optimizers import copy_state, with_inner
 
 
 class Engine(Processes):

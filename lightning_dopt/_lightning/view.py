@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_dopt import _seeds
+from lightning_dopt._engine.workers.consensus import Display
+from lightning_dopt._engine.workers.records import on_host
 from lightning_dopt._lightning import hooks
 from lightning_dopt._seeds import Stream
-from lightning_dopt._workers.consensus import Display
-from lightning_dopt._workers.records import on_host
 
 if TYPE_CHECKING:
     from lightning_dopt._lightning.run import Run

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lightning_dopt import _arguments, _seeds
+from lightning_dopt import _seeds, arguments
 from lightning_dopt._lightning import published
 from lightning_dopt._lightning.replay import Replayer, rehearsal
 from lightning_dopt.callbacks.exchange import require_workers
@@ -35,7 +35,7 @@ class BatchNormRecalibration(pl.Callback):
     """
 
     def __init__(self, batches: int = 50) -> None:
-        self.batches = _arguments.count("batches", batches)
+        self.batches = arguments.count("batches", batches)
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

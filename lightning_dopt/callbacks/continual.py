@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt import _arguments
+from lightning_dopt import arguments
 from lightning_dopt._lightning import hooks, published
 from lightning_dopt._lightning.continual import Continual, ends_a_task, ends_the_fit
 from lightning_dopt._lightning.replay import validate_now
@@ -30,8 +30,8 @@ class ContinualMonitor(Recorder):
         super().__init__()
         if not isinstance(metric, str):
             raise TypeError(f"`metric` must be the name of a logged value, not {metric!r}.")
-        self.metric, self.mode = metric, _arguments.choice("mode", mode, ["max", "min"])
-        self.epochs_per_task = _arguments.optional_count("epochs_per_task", epochs_per_task)
+        self.metric, self.mode = metric, arguments.choice("mode", mode, ["max", "min"])
+        self.epochs_per_task = arguments.optional_count("epochs_per_task", epochs_per_task)
         self._rows: list[list[float]] = []
         """The untrained scores, then those after each task."""
         self._counts = [0, 0]
@@ -80,7 +80,7 @@ class ContinualMonitor(Recorder):
                 names = {name.split("/dataloader_idx_")[0] for name in values}
                 raise ValueError(
                     f"ContinualMonitor found no {self.metric!r} for validation loader {index}, which logged"
-                    f" {', '.join(sorted(names)) or 'nothing'}.{_arguments.suggestion(self.metric, names)}"
+                    f" {', '.join(sorted(names)) or 'nothing'}.{arguments.suggestion(self.metric, names)}"
                 )
             row.append(float(values[name]))
         # Each process has scored a part of the same size, unless the module has synchronised them already.

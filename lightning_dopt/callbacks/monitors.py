@@ -7,7 +7,7 @@ from typing import Any
 import lightning.pytorch as pl
 from typing_extensions import override
 
-from lightning_dopt import _arguments
+from lightning_dopt import arguments
 from lightning_dopt._lightning import hooks, published
 from lightning_dopt.callbacks.exchange import ExchangeCallback
 from lightning_dopt.callbacks.history import Recorder
@@ -65,7 +65,7 @@ class ConsensusMonitor(_Monitor):
 
     def __init__(self, every_n_steps: int = 50) -> None:
         super().__init__()
-        self.every_n_steps = _arguments.count("every_n_steps", every_n_steps)
+        self.every_n_steps = arguments.count("every_n_steps", every_n_steps)
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

@@ -10,14 +10,14 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt import _arguments, _plain
-from lightning_dopt._comm.transport import Transport
-from lightning_dopt._data.memory import EpisodicMemory, checked_memory
-from lightning_dopt._data.sources import Context, Source, source_of
-from lightning_dopt._layout import Layout
+from lightning_dopt import _plain, arguments
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.sources import Context, Source, source_of
+from lightning_dopt._engine.layout import Layout
 from lightning_dopt._lightning import hooks, published
 from lightning_dopt._lightning.continual import Continual
 from lightning_dopt._lightning.replay import training_loaders
+from lightning_dopt.memory import EpisodicMemory, checked_memory
 
 
 class GradientProjection(pl.Callback):
@@ -30,7 +30,7 @@ class GradientProjection(pl.Callback):
 
     def __init__(self, memory: EpisodicMemory, margin: float = 0.5) -> None:
         self.memory = checked_memory(memory)
-        self.margin = _arguments.real("margin", margin, "[0, inf)")
+        self.margin = arguments.real("margin", margin, "[0, inf)")
         self._continual: Continual | None = None
         self._sources: list[Source] = []
         self._loaders: list[Any] = []

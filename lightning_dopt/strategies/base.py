@@ -8,14 +8,13 @@ from typing import Any, Literal
 import torch
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
-from lightning_dopt import _arguments
-from lightning_dopt._comm.average import Average, land_buffers
-from lightning_dopt._data import partitions
-from lightning_dopt._data.partitions import Partition
+from lightning_dopt import arguments, partitions
+from lightning_dopt._engine.comm.average import Average, land_buffers
+from lightning_dopt._engine.workers.state import Replica
 from lightning_dopt._flat import Vector
 from lightning_dopt._lightning.preflight import argument_names, size_text
 from lightning_dopt._lightning.strategy import Engine
-from lightning_dopt._workers.state import Replica
+from lightning_dopt.partitions import Partition
 
 PartitionLike = str | list[list[int]] | Partition | None
 Compression = str | torch.dtype | None
@@ -48,21 +47,21 @@ class WorkerStrategy(Engine):
         **unknown: Any,
     ) -> None:
         for name in unknown:
-            hint = _arguments.suggestion(name, argument_names(type(self)))
+            hint = arguments.suggestion(name, argument_names(type(self)))
             raise TypeError(f"{type(self).__name__} has no argument `{name}`.{hint}")
         if start_method is not None:
-            start_method = _arguments.choice("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
-        limit = _arguments.duration("timeout", timeout)
+            start_method = arguments.choice("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
+        limit = arguments.duration("timeout", timeout)
         super().__init__(start_method, limit, process_group_backend, cluster_environment)
-        self.workers = _arguments.optional_count("workers", workers)
+        self.workers = arguments.optional_count("workers", workers)
         self.partition = partitions.checked(partition)
-        self.seed = _arguments.optional_count("seed", seed, minimum=0)
+        self.seed = arguments.optional_count("seed", seed, minimum=0)
         if self.workers is None and isinstance(self.partition, list):
             self.workers = len(self.partition)
 
     def _set_links(self, compression: Compression, group_size: int | str = 1) -> None:
-        self.compression = _arguments.wire_format(compression)
-        self.group_size = _arguments.group_size(group_size)
+        self.compression = arguments.wire_format(compression)
+        self.group_size = arguments.group_size(group_size)
         if self.workers is not None and isinstance(self.group_size, int) and self.workers % self.group_size:
             raise ValueError(f"`group_size={self.group_size}` does not divide `workers={self.workers}`.")
 

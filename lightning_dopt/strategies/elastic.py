@@ -4,7 +4,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_dopt import _arguments
+from lightning_dopt import arguments
 from lightning_dopt._flat import Vector
 from lightning_dopt.strategies.base import Compression, WorkerStrategy
 
@@ -36,8 +36,8 @@ class ElasticAveraging(WorkerStrategy):
     ) -> None:
         super().__init__(**common)
         self._set_links(compression, group_size)
-        self.period = _arguments.count("period", period)
-        self.moving_rate = _arguments.real("moving_rate", moving_rate, "(0, 1]")
+        self.period = arguments.count("period", period)
+        self.moving_rate = arguments.real("moving_rate", moving_rate, "(0, 1]")
 
     @override
     def start(self) -> None:

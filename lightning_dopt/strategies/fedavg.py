@@ -10,20 +10,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt import _arguments
-from lightning_dopt._data.partitions import index_list
-from lightning_dopt._data.rounds import Round, RoundSource, spread
-from lightning_dopt._data.sources import Context, Source
+from lightning_dopt import arguments
+from lightning_dopt._engine.data.rounds import Round, RoundSource, spread
+from lightning_dopt._engine.data.sources import Context, Source
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.aggregation import Aggregator, FrozenChanges
+from lightning_dopt._engine.workers.clients import Clients, entries_matching
+from lightning_dopt._engine.workers.outer import OuterOptimizer
+from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._flat import Vector
-from lightning_dopt._layout import Layout
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._lightning.federation import Report, stand_in_for_idle, train_seated
 from lightning_dopt._lightning.preflight import size_text
 from lightning_dopt._seeds import Stream, numpy_generator
-from lightning_dopt._workers.aggregation import Aggregator, FrozenChanges
-from lightning_dopt._workers.clients import Clients, entries_matching
-from lightning_dopt._workers.outer import OuterOptimizer
-from lightning_dopt._workers.records import Record, Records
+from lightning_dopt.partitions import index_list
 from lightning_dopt.strategies.base import Compression, PartitionLike, WorkerStrategy
 
 
@@ -72,26 +72,26 @@ class FedAvg(WorkerStrategy):
     ) -> None:
         super().__init__(partition="iid" if partition is None else partition, **common)
         self._set_links(compression)
-        self.workers_per_round = _arguments.optional_count("workers_per_round", workers_per_round)
-        self.local_epochs = _arguments.optional_count("local_epochs", local_epochs)
-        self.local_steps = _arguments.optional_count("local_steps", local_steps)
+        self.workers_per_round = arguments.optional_count("workers_per_round", workers_per_round)
+        self.local_epochs = arguments.optional_count("local_epochs", local_epochs)
+        self.local_steps = arguments.optional_count("local_steps", local_steps)
         if self.local_epochs and self.local_steps:
             raise ValueError("Pass `local_epochs` or `local_steps`, not both.")
-        self.weighting = _arguments.choice("weighting", weighting, ["samples", "uniform"])
-        self.aggregate = None if aggregate is None else _arguments.patterns("aggregate", aggregate)
+        self.weighting = arguments.choice("weighting", weighting, ["samples", "uniform"])
+        self.aggregate = None if aggregate is None else arguments.patterns("aggregate", aggregate)
         if self.aggregate == []:
             raise ValueError("`aggregate` is empty, so nothing would come back to the server. `None` takes everything.")
-        self.personal = _arguments.patterns("personal", [] if personal is None else personal)
+        self.personal = arguments.patterns("personal", [] if personal is None else personal)
         self.server_optimizer = server_optimizer
         if server_optimizer is not None:
-            _arguments.optimizer_factory("server_optimizer", server_optimizer)
+            arguments.optimizer_factory("server_optimizer", server_optimizer)
         self.server_data: float | list[int] | None = None
         if isinstance(server_data, numbers.Real | str):
-            self.server_data = _arguments.real("server_data", server_data, "(0, 1)")
+            self.server_data = arguments.real("server_data", server_data, "(0, 1)")
         elif server_data is not None:
             self.server_data = index_list("`server_data`", server_data)
-        self.proximal_mu = _arguments.real("proximal_mu", proximal_mu, "[0, inf)")
-        self.reset_optimizer = _arguments.flag("reset_optimizer", reset_optimizer)
+        self.proximal_mu = arguments.real("proximal_mu", proximal_mu, "[0, inf)")
+        self.reset_optimizer = arguments.flag("reset_optimizer", reset_optimizer)
         self._check_cohort(self.workers)
 
     def _check_cohort(self, workers: int | None) -> None:

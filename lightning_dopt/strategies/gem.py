@@ -5,11 +5,11 @@ from typing import Any
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt import _arguments, _plain
-from lightning_dopt._data.memory import EpisodicMemory, checked_memory
-from lightning_dopt._layout import Layout
+from lightning_dopt import _plain, arguments
+from lightning_dopt._engine.layout import Layout
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.continual import Continual, check_reloading
+from lightning_dopt.memory import EpisodicMemory, checked_memory
 from lightning_dopt.strategies.allreduce import gradient_traffic
 from lightning_dopt.strategies.base import WorkerStrategy
 
@@ -26,7 +26,7 @@ class _Projecting(WorkerStrategy):
     ) -> None:
         super().__init__(**common)
         self.memory = EpisodicMemory() if memory is None else checked_memory(memory)
-        self.epochs_per_task = _arguments.optional_count("epochs_per_task", epochs_per_task)
+        self.epochs_per_task = arguments.optional_count("epochs_per_task", epochs_per_task)
 
     @override
     def _check(self, layout: Layout) -> None:
@@ -107,7 +107,7 @@ class GEM(_Projecting):
         **common: Any,
     ) -> None:
         super().__init__(memory=memory, epochs_per_task=epochs_per_task, **common)
-        self.margin = _arguments.real("margin", margin, "[0, inf)")
+        self.margin = arguments.real("margin", margin, "[0, inf)")
 
 
 class AGEM(_Projecting):

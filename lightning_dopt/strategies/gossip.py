@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from lightning_dopt import _arguments, topologies
-from lightning_dopt._comm.gossip import CompleteMixer, Mixer, Models, Routes
+from lightning_dopt import arguments, topologies
+from lightning_dopt._engine.comm.gossip import CompleteMixer, Mixer, Models, Routes
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.records import Record, Records, on_host
 from lightning_dopt._flat import Vector
-from lightning_dopt._layout import Layout
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._lightning.preflight import size_text
 from lightning_dopt._seeds import Stream, numpy_generator
-from lightning_dopt._workers.records import Record, Records, on_host
 from lightning_dopt.strategies.base import Compression, WorkerStrategy, every
 from lightning_dopt.topologies import Topology
 
@@ -54,9 +54,9 @@ class DecentralizedSGD(WorkerStrategy):
         super().__init__(**common)
         self._set_links(compression, group_size)
         self.topology = topologies._resolve(topology)
-        self.permute = _arguments.flag("permute", permute)
-        self.period = _arguments.count("period", period)
-        self.overlap = _arguments.flag("overlap", overlap)
+        self.permute = arguments.flag("permute", permute)
+        self.period = arguments.count("period", period)
+        self.overlap = arguments.flag("overlap", overlap)
         if self.workers is not None and isinstance(self.group_size, int) and type(self.topology) is topologies.Matrices:
             self.topology._check(self.workers // self.group_size)
 

@@ -9,11 +9,11 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt import _arguments
-from lightning_dopt._comm.average import Average, land_buffers
+from lightning_dopt import arguments
+from lightning_dopt._engine.comm.average import Average, land_buffers
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._flat import Vector
-from lightning_dopt._layout import Layout
-from lightning_dopt._workers.outer import OuterOptimizer
 from lightning_dopt.strategies.base import Compression, WorkerStrategy
 
 
@@ -46,9 +46,9 @@ class LocalSGD(WorkerStrategy):
     ) -> None:
         super().__init__(**common)
         self._set_links(compression, group_size)
-        self.period = _arguments.count("period", period)
-        self.warmup_steps = _arguments.count("warmup_steps", warmup_steps, minimum=0)
-        self.delay = _arguments.count("delay", delay, minimum=0)
+        self.period = arguments.count("period", period)
+        self.warmup_steps = arguments.count("warmup_steps", warmup_steps, minimum=0)
+        self.delay = arguments.count("delay", delay, minimum=0)
         if self.delay >= self.period:
             raise ValueError(f"`delay={delay}` must be below `period={period}`: one exchange ends before the next.")
 
@@ -155,4 +155,4 @@ class DiLoCo(LocalSGD):
         if outer_optimizer is None:
             self.outer_optimizer = partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
         else:
-            self.outer_optimizer = _arguments.optimizer_factory("outer_optimizer", outer_optimizer)
+            self.outer_optimizer = arguments.optimizer_factory("outer_optimizer", outer_optimizer)

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt import _arguments
+from lightning_dopt import arguments
 from lightning_dopt._flat import Vector
 from lightning_dopt.strategies.base import Compression, PartitionLike, WorkerStrategy
 
@@ -61,15 +61,15 @@ class Parle(WorkerStrategy):
     ) -> None:
         super().__init__(partition=partition, **common)
         self._set_links(compression, group_size)
-        self.period = _arguments.count("period", period)
-        self.gamma = _arguments.real("gamma", gamma, "[0, inf)")
-        self.rho = _arguments.real("rho", rho, "[0, inf)")
-        self.gamma_max = _arguments.real("gamma_max", gamma_max, "[0, inf)")
-        self.rho_max = _arguments.real("rho_max", rho_max, "[0, inf)")
-        self.scoping = None if scoping is None else _arguments.real("scoping", scoping, "[0, inf)")
-        self.averaging = _arguments.real("averaging", averaging, "[0, 1)")
-        self.outer_lr = None if outer_lr is None else _arguments.real("outer_lr", outer_lr)
-        self.outer_momentum = _arguments.real("outer_momentum", outer_momentum, "[0, 1)")
+        self.period = arguments.count("period", period)
+        self.gamma = arguments.real("gamma", gamma, "[0, inf)")
+        self.rho = arguments.real("rho", rho, "[0, inf)")
+        self.gamma_max = arguments.real("gamma_max", gamma_max, "[0, inf)")
+        self.rho_max = arguments.real("rho_max", rho_max, "[0, inf)")
+        self.scoping = None if scoping is None else arguments.real("scoping", scoping, "[0, inf)")
+        self.averaging = arguments.real("averaging", averaging, "[0, 1)")
+        self.outer_lr = None if outer_lr is None else arguments.real("outer_lr", outer_lr)
+        self.outer_momentum = arguments.real("outer_momentum", outer_momentum, "[0, 1)")
 
     @override
     def start(self) -> None:

@@ -10,15 +10,15 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt import _arguments
-from lightning_dopt._data.priorities import FixedPlan
-from lightning_dopt._data.sources import Context, IndexedSource, Source
-from lightning_dopt._layout import Layout
+from lightning_dopt import arguments
+from lightning_dopt._engine.data.priorities import FixedPlan
+from lightning_dopt._engine.data.sources import Context, IndexedSource, Source
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.directions import Directions, InPlaceDirections, coefficients_of
 from lightning_dopt._lightning import hooks, passes
 from lightning_dopt._lightning.algorithm import Turn
 from lightning_dopt._lightning.preflight import size_text
 from lightning_dopt._seeds import Stream, derive
-from lightning_dopt._workers.directions import Directions, InPlaceDirections, coefficients_of
 from lightning_dopt.strategies.base import WorkerStrategy
 
 
@@ -61,13 +61,13 @@ class RandomSearch(WorkerStrategy):
         **common: Any,
     ) -> None:
         super().__init__(**common)
-        self.directions = _arguments.count("directions", directions)
-        self.sigma = _arguments.real("sigma", sigma)
-        self.normalize = _arguments.flag("normalize", normalize)
-        self.top = _arguments.optional_count("top", top)
-        self.in_place = _arguments.flag("in_place", in_place)
-        self.prioritize = None if prioritize is None else _arguments.real("prioritize", prioritize, "(0, 1]")
-        self.keep_best = _arguments.flag("keep_best", keep_best)
+        self.directions = arguments.count("directions", directions)
+        self.sigma = arguments.real("sigma", sigma)
+        self.normalize = arguments.flag("normalize", normalize)
+        self.top = arguments.optional_count("top", top)
+        self.in_place = arguments.flag("in_place", in_place)
+        self.prioritize = None if prioritize is None else arguments.real("prioritize", prioritize, "(0, 1]")
+        self.keep_best = arguments.flag("keep_best", keep_best)
         if self.in_place and self.keep_best:
             raise ValueError("`keep_best` needs a copy of the weights, and `in_place` keeps none. Choose one.")
         self._check_top(self.workers)

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt._engine.comm.transport import Transport
 
 COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "barrier", "broadcast", "gather")
 COLLECTIVES += ("monitored_barrier", "reduce", "scatter")

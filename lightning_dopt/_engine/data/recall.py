@@ -10,10 +10,10 @@ import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_dopt import _plain
-from lightning_dopt._data.memory import EpisodicMemory
-from lightning_dopt._data.plans import seeded
-from lightning_dopt._data.sources import IndexedSource, Source, plain_index
+from lightning_dopt._engine.data.plans import seeded
+from lightning_dopt._engine.data.sources import IndexedSource, Source, plain_index
 from lightning_dopt._seeds import derive, numpy_generator, preserved, seed_globals
+from lightning_dopt.memory import EpisodicMemory
 
 
 def _own_copy(sample: Any) -> Any:

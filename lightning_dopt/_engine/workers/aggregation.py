@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from lightning_dopt._comm.average import Average, land_buffers
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt._engine.comm.average import Average, land_buffers
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.workers.frozen import Frozen
+from lightning_dopt._engine.workers.records import on_host
 from lightning_dopt._flat import Schema, Vector
-from lightning_dopt._workers.frozen import Frozen
-from lightning_dopt._workers.records import on_host
 
 First = list[tuple[int, dict[str, Tensor]]]
 """A process's lowest client, if it has any, with that client's integer and bool buffers."""

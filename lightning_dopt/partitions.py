@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 from typing_extensions import override
 
-from lightning_dopt import _arguments
-from lightning_dopt._data.labels import class_indices
+from lightning_dopt import arguments
+from lightning_dopt._labels import class_indices
 from lightning_dopt._seeds import Stream, numpy_generator
 
 
@@ -33,8 +33,8 @@ class _ByLabel(Partition):
 
     @override
     def split(self, dataset: Any, workers: int, seed: int = 0) -> list[list[int]]:
-        random = numpy_generator(_arguments.count("seed", seed, 0), Stream.PARTITION)
-        shards = self._split(class_indices(dataset, self.labels), _arguments.count("workers", workers), random)
+        random = numpy_generator(arguments.count("seed", seed, 0), Stream.PARTITION)
+        shards = self._split(class_indices(dataset, self.labels), arguments.count("workers", workers), random)
         return [sorted(shard) for shard in shards]
 
 
@@ -49,8 +49,8 @@ class Dirichlet(_ByLabel):
 
     def __init__(self, alpha: float, min_size: int = 1, labels: Any = None) -> None:
         super().__init__(labels)
-        self.alpha = _arguments.real("alpha", alpha)
-        self.min_size = _arguments.count("min_size", min_size)
+        self.alpha = arguments.real("alpha", alpha)
+        self.min_size = arguments.count("min_size", min_size)
 
     @override
     def _split(self, classes: np.ndarray, workers: int, random: np.random.Generator) -> list[list[int]]:
@@ -85,7 +85,7 @@ class LabelShards(_ByLabel):
 
     def __init__(self, per_worker: int = 2, labels: Any = None) -> None:
         super().__init__(labels)
-        self.per_worker = _arguments.count("per_worker", per_worker)
+        self.per_worker = arguments.count("per_worker", per_worker)
 
     @override
     def _split(self, classes: np.ndarray, workers: int, random: np.random.Generator) -> list[list[int]]:
@@ -104,7 +104,7 @@ def checked(partition: Any) -> str | Partition | list[list[int]] | None:
     if partition is None or isinstance(partition, Partition):
         return partition
     if isinstance(partition, str):
-        return _arguments.choice("partition", partition, ["iid", "replicate", "datasets"])
+        return arguments.choice("partition", partition, ["iid", "replicate", "datasets"])
     if not isinstance(partition, Sequence | np.ndarray | Tensor) or len(partition) == 0:
         raise TypeError(f"`partition` must be None, a name, a Partition or a list of index lists, not {partition!r}.")
     return [index_list(f"`partition`: worker {k}'s shard", shard) for k, shard in enumerate(partition)]

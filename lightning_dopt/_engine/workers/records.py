@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from lightning_dopt import _plain
+from lightning_dopt._engine.workers.overlay import ABSENT, Overlay, Values
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.state import Replica, Worker
 from lightning_dopt._flat import LooseVector
-from lightning_dopt._workers.overlay import ABSENT, Overlay, Values
-from lightning_dopt._workers.population import Population
-from lightning_dopt._workers.state import Replica, Worker
 
 Record = dict[str, Any]
 

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from lightning_dopt import _arguments, _plain
+from lightning_dopt import _plain, arguments
 from lightning_dopt._travel import Traveller
 
 
@@ -19,8 +19,8 @@ class EpisodicMemory(Traveller):
     """
 
     def __init__(self, per_task: int = 256, batch_size: int | None = None) -> None:
-        self.per_task = _arguments.count("per_task", per_task)
-        self.batch_size = _arguments.optional_count("batch_size", batch_size)
+        self.per_task = arguments.count("per_task", per_task)
+        self.batch_size = arguments.optional_count("batch_size", batch_size)
         self.tasks: list[list[Any]] = []
 
     def __len__(self) -> int:

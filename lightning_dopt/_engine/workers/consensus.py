@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_dopt._comm.average import exact_mean
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt._engine.comm.average import exact_mean
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.workers.binding import Binding
+from lightning_dopt._engine.workers.overlay import Key
+from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._flat import LooseVector, Schema, Vector
 from lightning_dopt._patching import patched
-from lightning_dopt._workers.binding import Binding
-from lightning_dopt._workers.overlay import Key
-from lightning_dopt._workers.population import Population
 
 
 def mean_of(transport: Transport, schema: Schema, terms: Sequence[tuple[Vector, float]], count: float) -> Vector:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_dopt._comm.transport import Pending, Ranks, Transport
+from lightning_dopt._engine.comm.transport import Pending, Ranks, Transport
 from lightning_dopt._flat import Schema, Vector, chunk_width, chunks, widened
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from typing_extensions import override
 
-from lightning_dopt._data.fetching import Ticket
-from lightning_dopt._data.partitions import shards_without
-from lightning_dopt._data.plans import Row, ShardPlan
-from lightning_dopt._data.sources import Context, IndexedSource, shard_plan
+from lightning_dopt._engine.data.fetching import Ticket
+from lightning_dopt._engine.data.plans import Row, ShardPlan
+from lightning_dopt._engine.data.sources import Context, IndexedSource, shard_plan
 from lightning_dopt._seeds import Stream, derive, numpy_generator
+from lightning_dopt.partitions import shards_without
 
 
 @dataclass

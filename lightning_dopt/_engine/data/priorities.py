@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt._data.plans import Plan, Row, ShardPlan
-from lightning_dopt._data.sources import IndexedSource, Source
+from lightning_dopt._engine.data.plans import Plan, Row, ShardPlan
+from lightning_dopt._engine.data.sources import IndexedSource, Source
 from lightning_dopt._seeds import Stream, numpy_generator
 
 

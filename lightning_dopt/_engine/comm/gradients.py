@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_dopt._comm.transport import Pending, Ranks, Transport
+from lightning_dopt._engine.comm.transport import Pending, Ranks, Transport
 from lightning_dopt._flat import Schema, widened
 
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**19, 25 * 2**20

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 from typing_extensions import override
 
-from lightning_dopt._layout import Layout
+from lightning_dopt._engine.layout import Layout
 from lightning_dopt._seeds import Stream, derive, numpy_generator, preserved, seed_globals
 
 Row = list[Any]

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_dopt import _arguments
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt import arguments
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.workers.optimizers import copy_state
+from lightning_dopt._engine.workers.overlay import Key
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.records import Record, Records, on_host
 from lightning_dopt._flat import Vector
-from lightning_dopt._workers.optimizers import copy_state
-from lightning_dopt._workers.overlay import Key
-from lightning_dopt._workers.population import Population
-from lightning_dopt._workers.records import Record, Records, on_host
 
 
 def entries_matching(module: nn.Module, patterns: Sequence[str], argument: str | None = None) -> set[str]:
@@ -25,7 +25,7 @@ def entries_matching(module: nn.Module, patterns: Sequence[str], argument: str |
         found = {id(tensor) for name, tensor in everything if fnmatchcase(name, pattern)}
         if not found and argument is not None:
             names = [name for name, _ in everything]
-            hint = _arguments.suggestion(pattern, names) or f" Its names begin {', '.join(names[:6])}."
+            hint = arguments.suggestion(pattern, names) or f" Its names begin {', '.join(names[:6])}."
             raise ValueError(
                 f"The pattern {pattern!r} in `{argument}` matches nothing in the module's state_dict.{hint}"
             )

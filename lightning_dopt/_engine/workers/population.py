@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.workers.binding import Binding, scan_buffers
+from lightning_dopt._engine.workers.frozen import Frozen, same
+from lightning_dopt._engine.workers.optimizers import Optimizers, copy_state
+from lightning_dopt._engine.workers.overlay import Key, Overlay
+from lightning_dopt._engine.workers.state import Replica, Worker
 from lightning_dopt._flat import LooseVector, Vector
-from lightning_dopt._layout import Layout
-from lightning_dopt._workers.binding import Binding, scan_buffers
-from lightning_dopt._workers.frozen import Frozen, same
-from lightning_dopt._workers.optimizers import Optimizers, copy_state
-from lightning_dopt._workers.overlay import Key, Overlay
-from lightning_dopt._workers.state import Replica, Worker
 
 T = TypeVar("T")
 Kind = Literal["weights", "buffers", "momentum", "correction"]

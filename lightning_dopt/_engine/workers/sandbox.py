@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_dopt._workers.overlay import rebound
+from lightning_dopt._engine.workers.overlay import rebound
 
 
 class Snapshot:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_dopt._comm.transport import Transport
+from lightning_dopt._engine.comm.transport import Transport
 
 _FOREVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _SECONDS_BEFORE_NOTICE = 20

@@ -8,10 +8,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from lightning_dopt._comm.average import Average, land_buffers
-from lightning_dopt._comm.transport import Pending, Transport
+from lightning_dopt._engine.comm.average import Average, land_buffers
+from lightning_dopt._engine.comm.transport import Pending, Transport
+from lightning_dopt._engine.layout import Layout
 from lightning_dopt._flat import Schema, Vector, aligned, chunk_width, chunks, widened
-from lightning_dopt._layout import Layout
 
 Models = Mapping[int, tuple[Vector, Vector]]
 """Weights and buffers of the groups that this process leads, in order."""

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_dopt._engine.workers.overlay import Values
 from lightning_dopt._flat import Vector
-from lightning_dopt._workers.overlay import Values
 
 
 @dataclass(eq=False)

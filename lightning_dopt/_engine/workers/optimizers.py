@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_dopt._workers.overlay import Overlay
-from lightning_dopt._workers.state import Replica
+from lightning_dopt._engine.workers.overlay import Overlay
+from lightning_dopt._engine.workers.state import Replica
 
 
 def copy_state(state: dict[Any, Any]) -> defaultdict[Any, Any]:

@@ -1,1 +1,0 @@
-"""Everything that crosses the network. Nothing here imports Lightning."""

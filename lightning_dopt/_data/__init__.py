@@ -1,1 +1,0 @@
-"""Each worker's share of the data. Nothing here imports Lightning."""

@@ -1,0 +1,1 @@
+"""Workers, their data, their exchanges and their checkpoints. Nothing here imports Lightning."""

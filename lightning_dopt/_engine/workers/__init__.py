@@ -1,0 +1,1 @@
+"""The state of the workers, and how one module stands for each in turn."""

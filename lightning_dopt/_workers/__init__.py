@@ -1,1 +1,0 @@
-"""The state of the workers, and how one module stands for each in turn. Nothing here imports Lightning."""

@@ -1,6 +1,8 @@
 """PyTorch Lightning strategies for distributed optimisation, with any number of workers on any number of devices."""
 
-from lightning_dopt import topologies
+import sys
+
+from lightning_dopt import arguments, memory, partitions, topologies
 from lightning_dopt._engine.format import load_workers
 from lightning_dopt.callbacks import (
     BatchNormRecalibration,
@@ -9,6 +11,7 @@ from lightning_dopt.callbacks import (
     ContinualMonitor,
     ExchangeCallback,
     GradientProjection,
+    RuleMonitor,
     SearchMonitor,
     TrafficMonitor,
 )
@@ -28,6 +31,7 @@ from lightning_dopt.strategies import (
     WorkerStrategy,
 )
 from lightning_dopt.topologies import Topology
+from lightning_dopt.vector import Vector
 
 __all__ = [
     "AGEM",
@@ -50,10 +54,17 @@ __all__ = [
     "Parle",
     "Partition",
     "RandomSearch",
+    "RuleMonitor",
     "SearchMonitor",
     "Topology",
     "TrafficMonitor",
+    "Vector",
     "WorkerStrategy",
+    "arguments",
     "load_workers",
     "topologies",
 ]
+
+# Checkpoints of release 0.1 may hold hyperparameters that were pickled under these names.
+sys.modules[f"{__name__}._data"] = sys.modules[__name__]
+sys.modules[f"{__name__}._data.memory"], sys.modules[f"{__name__}._data.partitions"] = memory, partitions

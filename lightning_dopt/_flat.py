@@ -1,7 +1,7 @@
-"""Flat storage: many named tensors as views of one tensor per dtype."""
+"""The layout of flat storage, in which many named tensors are views of one tensor per dtype."""
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,104 +50,31 @@ class Schema:
             self.sizes[part] = start + aligned(nbytes) // part.itemsize
         self.names = [entry.name for entry in self.entries]
         self.float_sizes = {part: size for part, size in self.sizes.items() if part.is_floating_point}
+        self.nbytes = sum(size * part.itemsize for part, size in self.sizes.items())
 
-    def nbytes(self, wire: torch.dtype | None = None) -> int:
-        """The bytes of the floating-point entries, which are those that travel."""
-        return sum(size * (wire or part).itemsize for part, size in self.float_sizes.items())
+    def zeros(self, *rows: int) -> dict[torch.dtype, Tensor]:
+        return {part: torch.zeros(*rows, size, dtype=part, device=self.device) for part, size in self.sizes.items()}
 
-
-class Vector:
-    """One value for each entry of a model, with the in-place arithmetic of a tensor.
-
-    ``parts`` are the flat tensors by dtype, and ``named`` holds the entries as views of them.
-    """
-
-    parts: dict[torch.dtype, Tensor]
-    views: list[Tensor]
-
-    def __init__(self, schema: Schema) -> None:
-        self._allocate(schema)
-
-    def _allocate(self, schema: Schema) -> None:
-        self.parts = {part: torch.zeros(size, dtype=part, device=schema.device) for part, size in schema.sizes.items()}
-        self._index(
-            schema, [entry.shaped(self.parts[entry.part][entry.start : entry.stop]) for entry in schema.entries]
-        )
-
-    def _index(self, schema: Schema, views: list[Tensor]) -> None:
-        self.schema, self.views = schema, views
-        self.named = dict(zip(schema.names, views, strict=True))
-        self.pointers = [view.data_ptr() for view in views]
-
-    def _pairs(self, other: "Vector") -> Iterator[tuple[Tensor, Tensor]]:
-        if self.parts and other.parts:
-            return zip(self.parts.values(), other.parts.values(), strict=True)
-        return zip(self.views, other.views, strict=True)
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        """As few tensors as cover all entries."""
-        return list(self.parts.values()) or self.views
-
-    def clone(self) -> "Vector":
-        return Vector(self.schema).copy_(self)
-
-    def copy_(self, other: "Vector") -> "Vector":
-        for mine, theirs in self._pairs(other):
-            mine.copy_(theirs)
-        return self
-
-    def add_(self, other: "Vector", alpha: float = 1.0) -> "Vector":
-        for mine, theirs in self._pairs(other):
-            mine.add_(theirs, alpha=alpha)
-        return self
-
-    def sub_(self, other: "Vector", alpha: float = 1.0) -> "Vector":
-        return self.add_(other, -alpha)
-
-    def lerp_(self, other: "Vector", weight: float) -> "Vector":
-        for mine, theirs in self._pairs(other):
-            mine.lerp_(theirs, weight)
-        return self
-
-    def mul_(self, factor: float) -> "Vector":
-        for tensor in self.tensors:
-            tensor.mul_(factor)
-        return self
-
-    def round_(self, dtype: torch.dtype | None) -> "Vector":
-        """Keep only what a wire format holds."""
-        for tensor in self.tensors if dtype is not None else ():
-            tensor.copy_(tensor.to(dtype))
-        return self
-
-    def zero_(self) -> "Vector":
-        for tensor in self.tensors:
-            tensor.zero_()
-        return self
-
-    def load(self, values: Mapping[str, Tensor]) -> "Vector":
-        """Copy in those of ``values`` that are entries of this vector, by name and shape."""
-        for name, value in values.items():
-            if name in self.named and value.shape == self.named[name].shape:
-                self.named[name].copy_(value.detach())
-        return self
-
-    def migrate(self, schema: Schema, values: Mapping[str, Tensor]) -> None:
-        """Move to ``schema``, with ``values`` by its names and zeros elsewhere."""
-        self._allocate(schema)
-        self.load(values)
+    def only(self, names: Collection[str]) -> "Schema":
+        """The schema of those entries that are in ``names``."""
+        chosen = [entry for entry in self.entries if entry.name in names]
+        if len(chosen) == len(self.entries):
+            return self
+        shapes = {e.name: torch.empty_strided(e.shape, e.stride, dtype=e.dtype, device="meta") for e in chosen}
+        return Schema(shapes, self.device)
 
 
-class LooseVector(Vector):
-    """A vector over tensors that stay where they are, for models that have no room for a second copy."""
-
-    def __init__(self, schema: Schema, values: Mapping[str, Tensor]) -> None:
-        self.parts = {}
-        self.migrate(schema, values)
-
-    def migrate(self, schema: Schema, values: Mapping[str, Tensor]) -> None:
-        self._index(schema, [values[name].data for name in schema.names])
+def standalone(value: Any, copies: dict[tuple[int, torch.Size], Tensor] | None = None) -> Any:
+    """``value`` with its views of flat storage copied out, since ``torch.save`` writes a view's whole storage."""
+    copies = {} if copies is None else copies
+    if type(value) is Tensor and not value.is_sparse and value.untyped_storage().nbytes() > value.nbytes:
+        key = value.data_ptr(), value.shape
+        if key not in copies:
+            copies[key] = value.clone()
+        return copies[key]
+    if type(value) is dict:
+        return {key: standalone(item, copies) for key, item in value.items()}
+    return tuple(standalone(item, copies) for item in value) if type(value) is tuple else value
 
 
 def chunks(size: int, width: int) -> Iterator[slice]:

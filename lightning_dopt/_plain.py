@@ -1,20 +1,26 @@
 """Arbitrary state as tensors and plain values, which ``torch.load(weights_only=True)`` accepts."""
 
+import argparse
 import enum
 import pathlib
+import pickle
 import sys
 import zlib
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 CPU = torch.device("cpu")
 _TAG = "__dopt__"
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+_CONTAINERS = (set, frozenset, Counter, OrderedDict, SimpleNamespace, argparse.Namespace, PackedSequence)
+_PATHS = (pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 
 
 class NotPlainError(TypeError):
@@ -45,7 +51,7 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         shape = None if isinstance(value, np.generic) else value.shape
         return {_TAG: "numpy", "value": raw, "dtype": value.dtype.str, "shape": shape}
-    record = {"class": f"{kind.__module__}:{kind.__qualname__}"}
+    record = {"class": _name_of(kind)}
     if isinstance(value, enum.Enum):
         return {_TAG: "call", **record, "value": inner(value.value)}
     if isinstance(value, pathlib.PurePath):
@@ -62,7 +68,7 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
     if isinstance(value, dict):
         return {_TAG: "dict", **record, "value": inner(dict(value))}
     # Only objects whose whole state is in their attributes: anything else would need its own code run.
-    ordinary = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
+    ordinary = kind is SimpleNamespace or (kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__)
     if ordinary and not callable(value) and not hasattr(kind, "__setstate__"):
         slots = [slot for cls in kind.__mro__ for slot in getattr(cls, "__slots__", ()) if not slot.startswith("__")]
         fields = {slot: getattr(value, slot) for slot in slots if hasattr(value, slot)}
@@ -70,25 +76,29 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
     raise NotPlainError(f"{kind.__name__} has no form in tensors and plain values")
 
 
-def decode(value: Any, device: torch.device = CPU) -> Any:
-    """The inverse of :func:`encode`. It imports nothing, and runs no constructor of the user's."""
+def decode(value: Any, device: torch.device = CPU, trusted: bool = False) -> Any:
+    """The inverse of :func:`encode`. It imports nothing, and runs no constructor of the user's.
+
+    Unless ``value`` is ``trusted``, it builds only a few standard containers and what torch's safe globals allow.
+    """
     if isinstance(value, Tensor):
         return value.to(device, copy=True)
     if type(value) in (list, tuple):
-        return type(value)(decode(item, device) for item in value)
+        return type(value)(decode(item, device, trusted) for item in value)
     if not isinstance(value, dict):
         return value
     tag = value.get(_TAG)
     if tag is None:
-        return {key: decode(item, device) for key, item in value.items()}
+        return {key: decode(item, device, trusted) for key, item in value.items()}
     if tag == "host":
         return value["value"].clone()
     if tag == "defaultdict":
-        return defaultdict(_FACTORIES[value["factory"]], decode(value["value"], device))
+        return defaultdict(_FACTORIES[value["factory"]], decode(value["value"], device, trusted))
     if tag == "numpy":
         array = np.frombuffer(value["value"].numpy().tobytes(), value["dtype"]).copy()
         return array[0] if value["shape"] is None else array.reshape(value["shape"])
-    kind, content = _loaded_class(value["class"]), decode(value["value"], device)
+    kind = _loaded_class(value["class"]) if trusted else _safe_class(value["class"])
+    content = decode(value["value"], device, trusted)
     if tag == "call" and issubclass(kind, enum.Enum | pathlib.PurePath | set | frozenset):
         return kind(content)
     if tag == "tuple":
@@ -98,10 +108,38 @@ def decode(value: Any, device: torch.device = CPU) -> Any:
         for key, item in content.items():
             mapping[key] = item
         return mapping
-    instance = object.__new__(kind)
+    instance = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
     for key, item in content.items():
         object.__setattr__(instance, key, item)
     return instance
+
+
+def check_classes(value: Any) -> None:
+    """Refuse an encoded ``value`` now if decoding it without trust would."""
+    if isinstance(value, dict) and _TAG in value and "class" in value:
+        _safe_class(value["class"])
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        check_classes(item)
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _is_named(kind: type, name: str) -> bool:
+    # A spawned process knows the script as __mp_main__.
+    return _name_of(kind).replace("__mp_", "__") == name.replace("__mp_", "__")
+
+
+def _safe_class(name: str) -> Any:
+    allowed = [each[0] if isinstance(each, tuple) else each for each in torch.serialization.get_safe_globals()]
+    for kind in (*_CONTAINERS, *_PATHS, *allowed):
+        if isinstance(kind, type) and _is_named(kind, name):
+            return kind
+    raise pickle.UnpicklingError(
+        f"The saved state holds an object of class {name.replace(':', '.')}, which safe mode does not build. If you"
+        " trust the file, allow the class with `torch.serialization.add_safe_globals`."
+    )
 
 
 def _loaded_class(name: str) -> Any:
@@ -115,8 +153,7 @@ def _loaded_class(name: str) -> Any:
     seen: set[int] = set()
     while pending:
         kind = pending.pop()
-        # A spawned process knows the script as __mp_main__.
-        if f"{kind.__module__}:{kind.__qualname__}".replace("__mp_", "__") == name.replace("__mp_", "__"):
+        if _is_named(kind, name):
             return kind
         fresh: list[type] = type.__subclasses__(kind)
         pending += [each for each in fresh if id(each) not in seen]

@@ -1,8 +1,10 @@
 """Random streams named by (seed, purpose, position), so that there is no random state to save."""
 
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
@@ -31,11 +33,15 @@ class Stream(IntEnum):
     PROBE = 15
 
 
+_NUMBERED = {"cohort": Stream.COHORT, "direction": Stream.DIRECTION, "priority": Stream.SHARD}
+"""Purposes that saved runs know by these numbers."""
+
+
 def derive(seed: int, *keys: int) -> int:
     """A 63-bit seed that depends on every bit of its arguments (SplitMix64's finaliser, chained)."""
     state = 0
     for key in (seed, *keys):
-        state = (state + key + 0x9E3779B97F4A7C15) & _MASK
+        state = (state + int(key) + 0x9E3779B97F4A7C15) & _MASK
         state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _MASK
         state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _MASK
         state ^= state >> 31
@@ -65,3 +71,20 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """The random streams of one run."""
+
+    root: int
+    device: torch.device
+
+    def of(self, purpose: Stream | str, *keys: int) -> int:
+        """A rule names its purposes in words."""
+        if isinstance(purpose, str):
+            return derive(self.root, _NUMBERED.get(purpose) or zlib.crc32(purpose.encode()), *keys)
+        return derive(self.root, purpose, *keys)
+
+    def seed_globals(self, purpose: Stream, *keys: int) -> None:
+        seed_globals(derive(self.root, purpose, *keys), self.device)

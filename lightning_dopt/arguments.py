@@ -1,13 +1,23 @@
-"""Checks on what users type. Each returns the value in its canonical form, or raises."""
+"""Arguments that are declared once, with their range, and checked as users type them.
+
+A check takes an argument's name and its value. It returns the value in its canonical form, or raises an error that
+names the argument.
+"""
 
 import difflib
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import torch
+
+Check = Callable[[str, Any], Any]
+_Class = TypeVar("_Class", bound=type)
 
 _WIRE_FORMATS = {
     "none": None,
@@ -59,10 +69,6 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value) if isinstance(value, numbers.Integral) else int(number)
 
 
-def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
-    return None if value is None else count(name, value, minimum)
-
-
 def real(name: str, value: Any, interval: str = "(0, inf)") -> float:
     """A finite number in ``interval``, which is written as in mathematics."""
     number = _number(name, value)
@@ -75,6 +81,7 @@ def real(name: str, value: Any, interval: str = "(0, inf)") -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    """True or False."""
     if value not in (True, False):
         raise TypeError(f"`{name}` must be True or False, not {value!r}.")
     return bool(value)
@@ -94,15 +101,23 @@ def duration(name: str, value: Any) -> timedelta:
     return timedelta(seconds=real(name, seconds))
 
 
-def wire_format(value: Any) -> torch.dtype | None:
+def wire_format(name: str, value: Any) -> torch.dtype | None:
     """The dtype that a ``compression`` argument names."""
-    return _WIRE_FORMATS[choice("compression", str(value).removeprefix("torch."), _WIRE_FORMATS)]
+    return _WIRE_FORMATS[choice(name, str(value).removeprefix("torch."), _WIRE_FORMATS)]
 
 
-def group_size(value: Any) -> int | str:
-    if isinstance(value, str) and any(letter.isalpha() for letter in value):
-        return choice("group_size", value, ["node"])
-    return count("group_size", value)
+def matching(name: str, globs: Iterable[str], module: torch.nn.Module) -> set[str]:
+    """The module's parameters and buffers that match under any of their names. Each pattern must match one."""
+    entries = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    matched = set()
+    for pattern in globs:
+        found = {id(tensor) for entry, tensor in entries if fnmatchcase(entry, pattern)}
+        if not found:
+            names = [entry for entry, _ in entries]
+            hint = suggestion(pattern, names) or f" Its names begin {', '.join(names[:6])}."
+            raise ValueError(f"The pattern {pattern!r} in `{name}` matches nothing in the module's state_dict.{hint}")
+        matched |= found
+    return {entry for entry, tensor in entries if id(tensor) in matched}
 
 
 def optimizer_factory(name: str, value: Any) -> Callable[..., torch.optim.Optimizer]:
@@ -118,3 +133,87 @@ def optimizer_factory(name: str, value: Any) -> Callable[..., torch.optim.Optimi
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"{problem}. It returned {type(optimizer).__name__}.")
     return value
+
+
+def within(interval: str) -> Check:
+    """The check for a number in ``interval``, such as ``"(0, 1]"``."""
+    return partial(real, interval=interval)
+
+
+def one_of(*options: str) -> Check:
+    """The check for one of these words."""
+    return partial(choice, options=options)
+
+
+Count = Annotated[int, count]
+CountOrZero = Annotated[int, partial(count, minimum=0)]
+Positive = Annotated[float, real]
+NotNegative = Annotated[float, within("[0, inf)")]
+Flag = Annotated[bool, flag]
+Patterns = Annotated[list[str], patterns]
+OptimizerFactory = Annotated[Callable[[Iterable], torch.optim.Optimizer], optimizer_factory]
+
+
+def parameters_of(kind: type) -> dict[str, inspect.Parameter]:
+    """A class's arguments by name, with those that its constructor passes on through ``**keywords``."""
+    found: dict[str, inspect.Parameter] = {}
+    for constructor in (vars(each)["__init__"] for each in kind.__mro__[:-1] if "__init__" in vars(each)):
+        _, *parameters = inspect.signature(constructor).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        found |= {each.name: each for each in named if each.name not in found}
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    return found
+
+
+def _type_and_check(annotation: Any) -> tuple[Any, Check] | None:
+    """Takes ``Annotated[type, check]`` apart, also if it may be None."""
+    if get_origin(annotation) is Annotated:
+        return get_args(annotation)[:2]
+    options = get_args(annotation)
+    if len(options) == 2 and options[1] is type(None) and (inner := _type_and_check(options[0])):
+        return inner[0] | None, lambda name, value: None if value is None else inner[1](name, value)
+    return None
+
+
+def declared(kind: _Class) -> _Class:
+    """Make each class attribute that is annotated with a check a keyword argument of the class.
+
+    The value is checked and stored under the same name before the class's own ``__init__`` runs, which gets the other
+    arguments. To change the default of an inherited argument, declare it again. LightningCLI sees all of them.
+
+    Example::
+
+        @declared
+        class Lookahead(WorkerStrategy):
+            period: Count = 5
+            rate: Annotated[float, within("(0, 1]")] = 0.5
+    """
+    fields = {name: found for name, hint in inspect.get_annotations(kind).items() if (found := _type_and_check(hint))}
+    defaults = {name: vars(kind).get(name, inspect.Parameter.empty) for name in fields}
+    inherited, constructor = parameters_of(kind), kind.__init__  # type: ignore[misc]
+
+    def __init__(self: Any, *positional: Any, **given: Any) -> None:
+        for name, (_, check) in fields.items():
+            if given.setdefault(name, defaults[name]) is inspect.Parameter.empty:
+                raise TypeError(f"{type(self).__name__} needs the argument `{name}`.")
+            if name not in inherited:
+                setattr(self, name, check(name, given.pop(name)))
+        for name in given.keys() - parameters.keys():
+            hint = suggestion(name, parameters_of(type(self)))
+            raise TypeError(f"{type(self).__name__} has no argument `{name}`.{hint}")
+        constructor(self, *positional, **given)
+
+    keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    parameters = {name: keyword(name, default=defaults[name], annotation=hint) for name, (hint, _) in fields.items()}
+    parameters |= {name: each for name, each in inherited.items() if name not in fields}
+    receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [receiver, *sorted(parameters.values(), key=lambda each: each.kind)]
+    )
+    # LightningCLI's help finds the inherited arguments' descriptions here.
+    documented = (inspect.cleandoc(each.__doc__ or "").partition("\nArgs:\n")[2] for each in reversed(kind.__mro__))
+    __init__.__doc__ = "Args:\n" + "\n".join(text.partition("\n\n")[0] for text in documented if text)
+    __init__.__module__, __init__.__qualname__ = kind.__module__, f"{kind.__qualname__}.__init__"
+    kind.__init__ = __init__  # type: ignore[misc]
+    return kind

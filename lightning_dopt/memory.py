@@ -1,13 +1,12 @@
 """Samples kept from past tasks."""
 
-import warnings
 from typing import Any
 
-from lightning_dopt import _plain, arguments
-from lightning_dopt._travel import Traveller
+from lightning_dopt import arguments
+from lightning_dopt._parent import ReturnsToParent
 
 
-class EpisodicMemory(Traveller):
+class EpisodicMemory(ReturnsToParent):
     """A few raw samples of each past task, for ``GEM``, ``AGEM`` and ``GradientProjection``. Pass one to every task.
 
     Args:
@@ -20,7 +19,7 @@ class EpisodicMemory(Traveller):
 
     def __init__(self, per_task: int = 256, batch_size: int | None = None) -> None:
         self.per_task = arguments.count("per_task", per_task)
-        self.batch_size = arguments.optional_count("batch_size", batch_size)
+        self.batch_size = None if batch_size is None else arguments.count("batch_size", batch_size)
         self.tasks: list[list[Any]] = []
 
     def __len__(self) -> int:
@@ -29,26 +28,17 @@ class EpisodicMemory(Traveller):
     def __bool__(self) -> bool:
         return True
 
-    def _pack(self) -> Any:
+    def _state_for_parent(self) -> Any:
         return self.tasks
 
-    def _unpack(self, state: Any) -> None:
+    def _load_from_child(self, state: Any) -> None:
         self.tasks = state
 
-    def _saved(self) -> list[Any] | None:
-        try:
-            _plain.encode(self.tasks, copy=False)
-        except _plain.NotPlainError as error:
-            warnings.warn(
-                f"The checkpoint leaves out the episodic memory: {error}. To resume, pass the same EpisodicMemory, or"
-                " have the data set return tensors, arrays and plain values.",
-                stacklevel=2,
+    @staticmethod
+    def checked(name: str, value: Any) -> "EpisodicMemory":
+        """The check for an argument that takes a memory."""
+        if not isinstance(value, EpisodicMemory):
+            raise TypeError(
+                f"`{name}` must be an EpisodicMemory, such as `EpisodicMemory(per_task=256)`, not {value!r}."
             )
-            return None
-        return self.tasks
-
-
-def checked_memory(memory: Any) -> EpisodicMemory:
-    if not isinstance(memory, EpisodicMemory):
-        raise TypeError(f"`memory` must be an EpisodicMemory, such as `EpisodicMemory(per_task=256)`, not {memory!r}.")
-    return memory
+        return value

@@ -1,14 +1,13 @@
 """Fixed shards of a data set."""
 
-import copy
 import heapq
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
 from typing_extensions import override
 
 from lightning_dopt import arguments
@@ -99,18 +98,18 @@ class LabelShards(_ByLabel):
         return [np.concatenate([pieces[i] for i in hand]).tolist() for hand in hands]
 
 
-def checked(partition: Any) -> str | Partition | list[list[int]] | None:
+def _checked(name: str, partition: Any) -> str | Partition | list[list[int]] | None:
     """A ``partition`` argument in its canonical form."""
     if partition is None or isinstance(partition, Partition):
         return partition
     if isinstance(partition, str):
-        return arguments.choice("partition", partition, ["iid", "replicate", "datasets"])
+        return arguments.choice(name, partition, ["iid", "replicate", "datasets"])
     if not isinstance(partition, Sequence | np.ndarray | Tensor) or len(partition) == 0:
-        raise TypeError(f"`partition` must be None, a name, a Partition or a list of index lists, not {partition!r}.")
-    return [index_list(f"`partition`: worker {k}'s shard", shard) for k, shard in enumerate(partition)]
+        raise TypeError(f"`{name}` must be None, a name, a Partition or a list of index lists, not {partition!r}.")
+    return [_index_list(f"`{name}`: worker {k}'s shard", shard) for k, shard in enumerate(partition)]
 
 
-def index_list(name: str, indices: Any) -> list[int]:
+def _index_list(name: str, indices: Any) -> list[int]:
     array = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)
     if array.ndim == 1 and len(array) == 0:
         raise ValueError(f"{name} is empty.")
@@ -119,36 +118,14 @@ def index_list(name: str, indices: Any) -> list[int]:
     return array.tolist()
 
 
-def shards_without(withheld: np.ndarray, partition: Any, dataset: Any, workers: int, seed: int) -> list[np.ndarray]:
-    """As :func:`shards_of`, with some samples given to nobody."""
-    if len(withheld) and (partition == "iid" or isinstance(partition, Partition)):
-        rest = np.setdiff1d(np.arange(len(dataset)), withheld)
-        if isinstance(partition, _ByLabel):
-            partition = copy.copy(partition)
-            partition.labels = class_indices(dataset, partition.labels)[rest]
-        return [rest[shard] for shard in shards_of(partition, Subset(dataset, rest.tolist()), workers, seed)]
-    shards = shards_of(partition, dataset, workers, seed)
-    return [shard[~np.isin(shard, withheld)] for shard in shards] if len(withheld) else shards
+def _checked_share(name: str, share: Any) -> float | list[int]:
+    if isinstance(share, numbers.Real | str):
+        return arguments.real(name, share, "(0, 1)")
+    return _index_list(f"`{name}`", share)
 
 
-def shards_of(partition: Any, dataset: Any, workers: int, seed: int) -> list[np.ndarray]:
-    """Each worker's indices, in the order that it keeps if the loader doesn't shuffle."""
-    size = len(dataset)
-    if partition == "iid":
-        order = numpy_generator(seed, Stream.PARTITION).permutation(size)
-        return [np.sort(shard) for shard in np.array_split(order, workers)]
-    if partition == "replicate":
-        return [np.arange(size)] * workers
-    if partition == "datasets":
-        if not isinstance(dataset, ConcatDataset):
-            raise TypeError(f'`partition="datasets"` needs a ConcatDataset, not {type(dataset).__name__}.')
-        shards = np.split(np.arange(size), dataset.cumulative_sizes[:-1])
-    else:
-        lists = partition.split(dataset, workers, seed) if isinstance(partition, Partition) else partition
-        shards = [np.asarray(shard, dtype=np.int64) for shard in lists]
-    if len(shards) != workers:
-        raise ValueError(f"`partition` has {len(shards)} shards for {workers} workers. Pass `workers={len(shards)}`.")
-    for k, shard in enumerate(shards):
-        for index in shard[(shard < 0) | (shard >= size)]:
-            raise ValueError(f"`partition` gives worker {k} index {index}, but the data set has {size} samples.")
-    return shards
+PartitionLike = Annotated[str | list[list[int]] | Partition | None, _checked]
+"""The type of a ``partition`` argument."""
+
+Share = Annotated[float | list[int], _checked_share]
+"""The type of an argument that names a part of the training set, as a fraction or by its indices."""

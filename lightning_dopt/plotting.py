@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.loggers import CSVLogger
 from numpy.typing import ArrayLike
 
 from lightning_dopt import arguments
-from lightning_dopt.topologies import Meshgrid, Ring, Star, Topology, Torus, _resolve
+from lightning_dopt.topologies import Meshgrid, Ring, Star, Topology, Torus
 
 try:
     from matplotlib import colormaps
@@ -40,7 +39,7 @@ _EXACT = 1e-6  # where a curve ends that has reached the consensus
 
 def plot_graph(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: Axes | None = None) -> Axes:
     """The workers and their edges at one exchange. An edge that runs one way has an arrow, from giver to taker."""
-    graph = _resolve(topology)
+    graph = Topology.of(topology)
     matrix = _array(graph.matrix(workers, exchange))
     places, ax = _places(graph, workers), _axes(ax)
     diameter = min(18.0, 400 / workers)
@@ -72,7 +71,7 @@ def plot_graph(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: 
 
 def plot_mixing_matrix(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: Axes | None = None) -> Axes:
     """The weights of one exchange. Row k holds what worker k takes from each worker."""
-    graph = _resolve(topology)
+    graph = Topology.of(topology)
     matrix, ax = _array(graph.matrix(workers, exchange)), _axes(ax)
     ax.figure.colorbar(ax.imshow(matrix, cmap="Blues", vmin=0), ax=ax, label="weight")
     ax.set(xlabel="giver", ylabel="taker", title=_title(graph, workers, exchange))
@@ -93,10 +92,10 @@ def plot_consensus_speed(
     """
     exchanges = arguments.count("exchanges", exchanges)
     if isinstance(topologies, Mapping):
-        graphs = [(name, _resolve(topology)) for name, topology in topologies.items()]
+        graphs = [(name, Topology.of(topology)) for name, topology in topologies.items()]
     else:
         listed = [topologies] if isinstance(topologies, str | Topology) else topologies
-        graphs = [(repr(graph), graph) for graph in map(_resolve, listed)]
+        graphs = [(repr(graph), graph) for graph in map(Topology.of, listed)]
     ax = _axes(ax)
     for name, graph in graphs:
         deviation, left = np.eye(workers) - 1 / workers, [1.0]
@@ -191,7 +190,7 @@ def _curve(name: str, records: list[Mapping[str, Any]], metric: str, key: str) -
 def _records(source: Any) -> Iterator[Mapping[str, Any]]:
     if isinstance(source, Mapping):
         yield source
-    elif isinstance(source, CSVLogger):
+    elif hasattr(source, "log_dir"):  # a CSVLogger
         yield from _records(os.path.join(source.log_dir, "metrics.csv"))
     elif isinstance(source, str | os.PathLike):
         with open(source, newline="", encoding="utf-8-sig") as file:

@@ -60,6 +60,23 @@ class Topology(ABC):
         # The root would blow rounding errors up into a visible figure.
         return 1.0 if contraction < 1e-13 else max(0.0, 1 - contraction ** (1 / length))
 
+    @staticmethod
+    def of(topology: Any, workers: int | None = None) -> "Topology":
+        """The graph that a name, a matrix or a list of matrices stands for. Matrices must fit ``workers``."""
+        if isinstance(topology, Topology):
+            if workers is not None and type(topology) is Matrices:
+                topology._check(workers)
+            return topology
+        if isinstance(topology, str):
+            return NAMES[arguments.choice("topology", topology, NAMES)]()
+        if not isinstance(topology, Sequence | Tensor | np.ndarray):
+            raise TypeError(f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.")
+        depth, first = 0, topology
+        while isinstance(first, list | tuple) and first:
+            depth, first = depth + 1, first[0]
+        matrices: Any = topology if depth + getattr(first, "ndim", 0) in (0, 3) else [topology]
+        return Topology.of(Matrices(matrices), workers)
+
     def _sparse(self, workers: int, exchange: int) -> sparse.csr_array:
         name = f"The matrix of {type(self).__name__} for exchange {exchange}"
         return _sized(_balanced(self.matrix(workers, exchange), name), workers, name)
@@ -72,7 +89,7 @@ class Topology(ABC):
         _check_connected([self._sparse(workers, t) for t in range(self.cycle(workers))])
 
     def __repr__(self) -> str:
-        return next((name for name, kind in _NAMED.items() if kind is type(self)), type(self).__name__)
+        return next((name for name, kind in NAMES.items() if kind is type(self)), type(self).__name__)
 
 
 class _Graph(Topology):
@@ -307,7 +324,7 @@ def _check_connected(matrices: Sequence[sparse.csr_array]) -> None:
         )
 
 
-_NAMED: dict[str, type[Topology]] = {
+NAMES: dict[str, type[Topology]] = {
     "ring": Ring,
     "meshgrid": Meshgrid,
     "torus": Torus,
@@ -319,16 +336,5 @@ _NAMED: dict[str, type[Topology]] = {
 }
 
 
-def _resolve(topology: Any) -> Topology:
-    """The :class:`Topology` that a ``topology`` argument stands for."""
-    if isinstance(topology, Topology):
-        return topology
-    if isinstance(topology, str):
-        return _NAMED[arguments.choice("topology", topology, _NAMED)]()
-    if not isinstance(topology, Sequence | Tensor | np.ndarray):
-        raise TypeError(f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.")
-    depth, first = 0, topology
-    while isinstance(first, list | tuple) and first:
-        depth, first = depth + 1, first[0]
-    matrices: Any = topology if depth + getattr(first, "ndim", 0) in (0, 3) else [topology]
-    return Matrices(matrices)
+TopologyLike = str | list[list[float]] | list[list[list[float]]] | Topology
+"""The type of a ``topology`` argument."""

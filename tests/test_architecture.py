@@ -1,6 +1,10 @@
-"""Imports run one way, and the public surface is what was promised."""
+"""Imports run one way, our algorithms have no privileges, and the public surface is what was promised."""
 
 import ast
+import graphlib
+import importlib
+import statistics
+import tokenize
 from pathlib import Path
 
 import pytest
@@ -10,20 +14,30 @@ import lightning_dopt
 
 PACKAGE = Path(lightning_dopt.__file__).parent
 # A layer may import itself and those after it. Any other module is plain maths or a tool, and comes last.
-LAYERS = ["__init__", "plotting", "callbacks", "strategies", "_lightning", "_engine"]
+LAYERS = ["__init__", "plotting", "callbacks", "strategies", "base", "_lightning", "_engine"]
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+ON_THE_PUBLIC_API = [module for module in MODULES if module.parts[0] in ("strategies", "callbacks")]
 
 
 def depth(name):
     return LAYERS.index(name) if name in LAYERS else len(LAYERS)
 
 
+def nodes_of(module):
+    return list(ast.walk(ast.parse((PACKAGE / module).read_text(encoding="utf-8"))))
+
+
 def imports_of(module):
-    for node in ast.walk(ast.parse((PACKAGE / module).read_text(encoding="utf-8"))):
+    """Wherever they stand, so also those for type checking and those inside functions."""
+    for node in nodes_of(module):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
 
 
 @pytest.mark.parametrize("module", MODULES, ids=str)
@@ -31,15 +45,74 @@ def test_imports_run_down_the_layers_and_the_lower_ones_do_without_lightning(mod
     own = depth(module.parts[0].removesuffix(".py"))
     for package, *rest in imports_of(module):
         assert package != "lightning_dopt" or depth(rest[0]) >= own, rest
-        assert package != "lightning" or own <= depth("_lightning"), rest
+        is_lightning = package in ("lightning", "lightning_utilities", "pytorch_lightning")
+        assert not is_lightning or depth("callbacks") <= own <= depth("_lightning"), rest
+
+
+def test_there_is_no_import_cycle():
+    def file_of(parts):
+        candidates = [Path(*parts[:length]) for length in range(len(parts), 0, -1)]
+        return next(f for each in candidates for f in (each.with_suffix(".py"), each / "__init__.py") if f in MODULES)
+
+    graph = {m: {file_of(rest) for package, *rest in imports_of(m) if package == "lightning_dopt"} for m in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_nothing_inspects_frames_or_chooses_by_the_name_of_a_module():
+    attributes = {m: {node.attr for node in nodes_of(m) if isinstance(node, ast.Attribute)} for m in MODULES}
+    assert not [m for m, names in attributes.items() if names & {"_getframe", "currentframe", "f_back", "f_code"}]
+    assert not [m for m, names in attributes.items() if m.parts[0] == "_lightning" and "__module__" in names]
+
+
+@pytest.mark.parametrize("module", ON_THE_PUBLIC_API, ids=str)
+def test_strategies_and_callbacks_import_only_public_names(module):
+    for parts in imports_of(module):
+        assert not any(map(is_private, parts)), parts
+        assert parts[:2] != ["lightning_dopt", "base"] or parts[2] in lightning_dopt.base.__all__, parts
+
+
+@pytest.mark.parametrize("module", ON_THE_PUBLIC_API, ids=str)
+def test_strategies_and_callbacks_touch_no_private_name_but_their_own(module):
+    nodes = nodes_of(module)
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)]
+    assert [ast.unparse(node) for node in attributes if ast.unparse(node.value) != "self"] == []
+    own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef) and is_private(node.name)}
+    strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    assert {node.attr for node in attributes} | {s for s in strings if s.isidentifier() and is_private(s)} <= own
+
+    loaded = importlib.import_module(".".join(["lightning_dopt", *module.with_suffix("").parts]))
+    kinds = [kind for kind in vars(loaded).values() if isinstance(kind, type) and kind.__module__ == loaded.__name__]
+    foreign = {base for kind in kinds for base in kind.__mro__ if base.__module__ != loaded.__name__}
+    instances = [base() for base in foreign & {lightning_dopt.WorkerStrategy, lightning_dopt.base.Monitor}]
+    assert own & {name for each in (*foreign, *instances) for name in vars(each)} == set()
+
+
+def lines_of_code(module):
+    docstrings = [
+        node for node in nodes_of(module) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    ]
+    layout = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
+    with tokenize.open(PACKAGE / module) as file:
+        tokens = [token for token in tokenize.generate_tokens(file.readline) if token.type not in layout]
+    lines = {line for token in tokens for line in range(token.start[0], token.end[0] + 1)}
+    return len(lines - {line for node in docstrings for line in range(node.lineno, node.end_lineno + 1)})
+
+
+def test_a_strategy_is_one_short_file():
+    sizes = {m.stem: lines_of_code(m) for m in MODULES if m.parts[0] == "strategies" and m.stem != "__init__"}
+    print(sizes)
+    assert statistics.median(sizes.values()) <= 80
+    assert max(sizes.values()) <= 200
 
 
 def test_the_public_names_are_all_there():
     strategies = "AllReduceSGD DecentralizedSGD LocalSGD DiLoCo ElasticAveraging Parle FedAvg RandomSearch GEM AGEM"
-    monitors = "ConsensusMonitor TrafficMonitor ClientMonitor SearchMonitor ContinualMonitor"
+    monitors = "ConsensusMonitor TrafficMonitor ClientMonitor SearchMonitor ContinualMonitor RuleMonitor"
     callbacks = "ExchangeCallback GradientProjection BatchNormRecalibration"
-    others = "WorkerStrategy EpisodicMemory Partition Dirichlet LabelShards Topology topologies load_workers"
-    assert sorted(lightning_dopt.__all__) == sorted(f"{strategies} {monitors} {callbacks} {others}".split())
+    others = "WorkerStrategy Vector EpisodicMemory Partition Dirichlet LabelShards Topology load_workers"
+    modules = "arguments topologies"
+    assert sorted(lightning_dopt.__all__) == sorted(f"{strategies} {monitors} {callbacks} {others} {modules}".split())
 
 
 def test_the_registry_names_are_all_there():

@@ -1,122 +1,82 @@
-"""Every private name of Lightning's, torchmetrics' and torch's that the library relies on.
+"""Every private name of Lightning's, torchmetrics' and torch's that the library relies on, and what it relies on.
 
-When an upgrade fails one of these, `grep` for the name in `lightning_dopt/` finds what to repair.
+Each canary runs the stock packages alone. When an upgrade fails one, `grep` for its names in `lightning_dopt/`.
 """
 
 import ast
 import inspect
+import os
 import re
-from functools import cache
-from operator import attrgetter
+import signal
+import time
+from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import lightning
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, RichProgressBar, Timer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.fit_loop import RestartStage
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
-from torch.utils.data import DataLoader
-from torchmetrics import MeanMetric
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, DistributedSampler
+from torchmetrics import CatMetric, MeanMetric
+from torchmetrics.utilities.data import dim_zero_cat
 
 import lightning_dopt
-from tests.engine.toys import Net, fit, loader
+from tests.engine.toys import SGD, Net, Scored, fit, float16_with_scaler, loader, samples
+from tests.support.processes import on_processes
+from tests.support.training import quiet_trainer
 
 PACKAGE = Path(lightning_dopt.__file__).parent
+WATCHED = set()
 IS_2_6 = hasattr(pl.callbacks, "WeightAveraging")
 
-# Where each name lives, from the objects of `stock()`. A method's parameters follow it.
-ATTRIBUTES = {
-    "trainer": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _loggers"
-    " _signal_connector _teardown()" + " _val_check_time_interval" * IS_2_6,
-    "trainer._accelerator_connector": "_check_config_and_set_final_flags",
-    "trainer._data_connector": "_prepare_dataloader(dataloader,shuffle,mode) _requires_distributed_sampler(dataloader)",
-    "trainer._logger_connector": "_callback_metrics _first_loop_iter _logged_metrics _progress_bar_metrics",
-    "trainer._signal_connector": "_sigterm_notifier_fn(signum,_) _slurm_sigusr_handler_fn(signum,_)",
-    "trainer.fit_loop": "_can_stop_early _combined_loader _last_train_dl_reload_epoch _loaded_from_state_dict"
-    " _restart_stage _restarting _resuming_from_checkpoint",
-    "trainer.fit_loop._combined_loader": "_mode _spec",
-    "trainer.fit_loop.epoch_loop": "_batches_that_stepped _get_monitor_value(key) _num_ready_batches_reached() _results"
-    " _should_accumulate() _should_check_val_fx(data_fetcher)",
-    "trainer.fit_loop.epoch_loop.automatic_optimization": "_make_backward_fn(optimizer) _skip_backward"
-    " _make_zero_grad_fn(batch_idx,optimizer) _optimizer_step(batch_idx,train_step_and_backward_closure)",
-    "trainer.fit_loop.epoch_loop.val_loop": "_has_run _module_mode",
-    "trainer.precision_plugin": "_after_closure(model,optimizer)",
-    "module": "_current_fx_name _metric_attributes _on_before_batch_transfer(batch,dataloader_idx)"
-    " _param_requires_grad_state _trainer",
-    "ddp": "_accelerator _checkpoint_io _configure_launcher() _launcher _layer_sync _lightning_module _model"
-    " _parallel_devices _precision_plugin _process_group_backend _reset_optimizers_and_schedulers() _start_method"
-    " _timeout",
-    "launcher": "_already_fit _start_method _strategy",
-    "call": "_call_callback_hooks _call_callbacks_state_dict(trainer) _call_lightning_module_hook _call_strategy_hook"
-    " _interrupt(trainer,exception)",
-    "checkpoint": "_monitor_candidates(trainer) _train_time_interval",
-    "early_stopping": "_run_early_stopping_check(trainer)",
-    "timer": "_duration _interval",
-    "rich_bar": "_get_train_description",
-    "metric": "_forward_cache _reductions",
-    "fused": "_step_supports_amp_scaling",
-    **({"averaging": "_latest_update_step"} if IS_2_6 else {}),
-}
-SINCE_2_6 = {"_latest_update_step", "_val_check_time_interval"}
-# Names that both the library and Lightning happen to use, each for something of its own.
-COINCIDENCES = {"_batches", "_callbacks", "_device", "_margin", "_module", "_next", "_run", "_start", "_warn"}
+
+def canary(names, needs_2_6=False):
+    WATCHED.update(names.split())
+    return pytest.mark.skipif(needs_2_6 and not IS_2_6, reason="Lightning 2.5 does not have it")
 
 
-@cache
-def stock():
-    module, ddp = Net(), DDPStrategy()
-    return SimpleNamespace(
-        trainer=fit(module, "auto", max_steps=1),
-        module=module,
-        ddp=ddp,
-        launcher=_MultiProcessingLauncher(ddp),
-        call=call,
-        checkpoint=pl.callbacks.ModelCheckpoint(),
-        early_stopping=pl.callbacks.EarlyStopping("loss"),
-        timer=pl.callbacks.Timer(),
-        rich_bar=pl.callbacks.RichProgressBar,
-        metric=MeanMetric(),
-        fused=torch.optim.Adam(module.parameters(), fused=True),
-        averaging=IS_2_6 and pl.callbacks.WeightAveraging(),
-    )
+def spy(owner, name):
+    return mock.patch.object(owner, name, wraps=getattr(owner, name))
 
 
-@pytest.mark.parametrize(("owner", "entry"), [(o, entry) for o, text in ATTRIBUTES.items() for entry in text.split()])
-def test_a_private_name_is_where_it_was(owner, entry):
-    name, _, parameters = entry.partition("(")
-    value = attrgetter(f"{owner}.{name}")(stock())
-    if parameters:
-        assert ",".join(inspect.signature(value).parameters) == parameters.rstrip(")")
+def in_first_batch(function, module=None, **options):
+    """What `function(trainer, module)` returns at the end of a stock fit's first batch."""
+    results = []
+    callback = LambdaCallback(on_train_batch_end=lambda trainer, module, *_: results.append(function(trainer, module)))
+    fit(module or Net(), "auto", max_steps=1, callbacks=[callback, *options.pop("callbacks", ())], **options)
+    return results[0]
 
 
-def names_in(path):
-    """Private attributes, overridden methods and names given as strings. A private import fails by itself."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        field = {ast.Attribute: "attr", ast.FunctionDef: "name", ast.Constant: "value"}.get(type(node), "")
-        if isinstance(name := getattr(node, field, None), str) and re.fullmatch(r"_[a-z]\w*", name):
-            yield name
+# The parts of a Trainer that are given subclasses
 
 
-def test_every_private_name_of_lightnings_has_a_canary():
-    sources = (path.read_text(encoding="utf-8") for path in Path(pl.__file__).parent.rglob("*.py"))
-    theirs = {name for text in sources for name in re.findall(r"(?:\.|def )(_[a-z]\w*)", text)}
-    used = {name for path in (PACKAGE / "_lightning").glob("*.py") for name in names_in(path)}
-    watched = {entry.partition("(")[0] for text in ATTRIBUTES.values() for entry in text.split()}
-    assert used & theirs - watched - COINCIDENCES - {"_version"} == set()
-    assert watched - used == set()
-
-
-def test_private_names_of_lightnings_stay_in_one_place():
-    # These are also names of the library's own.
-    watched = {entry.partition("(")[0] for text in ATTRIBUTES.values() for entry in text.split()} | SINCE_2_6
-    watched -= {"_model", "_strategy", "_trainer"}
-    for path in set(PACKAGE.rglob("*.py")) - set((PACKAGE / "_lightning").glob("*.py")):
-        assert watched.isdisjoint(names_in(path)), path
-        assert not re.search(r"^from lightning\.\S+ import .*\b_", path.read_text(encoding="utf-8"), re.MULTILINE), path
+@canary("_FitLoop _DataConnector _CheckpointConnector _SignalConnector")
+@canary("_data_connector _checkpoint_connector _signal_connector")
+def test_a_trainer_keeps_and_uses_the_parts_that_it_was_made_with():
+    trainer = quiet_trainer(max_steps=1)
+    parts = trainer.fit_loop, trainer._data_connector, trainer._checkpoint_connector, trainer._signal_connector
+    assert list(map(type, parts)) == [_FitLoop, _DataConnector, _CheckpointConnector, _SignalConnector]
+    methods = "advance", "_prepare_dataloader", "dump_checkpoint", "register_signal_handlers"
+    spies = [spy(part, method).start() for part, method in zip(parts, methods, strict=True)]
+    trainer.fit(Net(), loader())
+    trainer.save_checkpoint("end.ckpt")
+    mock.patch.stopall()
+    assert [each.call_count for each in spies] == [1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -131,13 +91,313 @@ def test_the_loops_call_the_hooks_that_the_librarys_own_do(method, hooks):
     assert re.findall(r'"(on_\w+)"', inspect.getsource(method)) == hooks, lightning.__version__
 
 
-def test_the_hook_after_the_closure_comes_after_unscaling_and_before_clipping():
-    source = inspect.getsource(pl.plugins.MixedPrecision.optimizer_step)
-    assert source.index("unscale_") < source.index("_after_closure")
-    source = inspect.getsource(pl.plugins.Precision._after_closure)
-    assert source.index("on_before_optimizer_step") < source.index("_clip_gradients")
+@canary("_restart_stage")
+def test_a_restart_in_mid_epoch_skips_the_epochs_first_hooks():
+    def start_again(trainer, module):
+        trainer.fit_loop._restart_stage = RestartStage.RESTARTED_MID_EPOCH
+        with spy(module, "on_train_epoch_start") as hook:
+            trainer.fit_loop.on_advance_start()
+        return hook.call_count
+
+    assert in_first_batch(start_again) == 0
 
 
+@canary("_should_check_val_fx")
+@pytest.mark.parametrize("answer", [True, False])
+def test_one_method_decides_on_validation_and_needs_no_fetcher(answer):
+    trainer, module = quiet_trainer(max_steps=2, val_check_interval=2), Scored()
+    stock, asked = trainer.fit_loop.epoch_loop._should_check_val_fx, []
+    trainer.fit_loop.epoch_loop._should_check_val_fx = lambda _: asked.append(stock(None)) or answer
+    with spy(module, "on_validation_start") as hook:
+        trainer.fit(module, loader(), loader(4))
+    assert asked == [False, True]
+    assert hook.call_count == (2 if answer else 0)
+
+
+@canary("_batches_that_stepped _can_stop_early")
+def test_the_loops_count_steps_and_know_the_least_that_is_due():
+    trainer = fit(Net(), "auto", loader(24), accumulate_grad_batches=2)
+    assert trainer.fit_loop.epoch_loop._batches_that_stepped == 3
+    trainer.fit_loop.epoch_loop.min_steps = 4
+    assert not trainer.fit_loop._can_stop_early
+    trainer.fit_loop.epoch_loop.min_steps = 3
+    assert trainer.fit_loop._can_stop_early
+
+
+# Data
+
+
+@canary("_prepare_dataloader _requires_distributed_sampler _accelerator_connector _combined_loader _mode")
+def test_each_training_loader_is_replaced_by_what_the_connector_returns():
+    trainer, modes = quiet_trainer(max_steps=1, use_distributed_sampler=False), []
+    other = loader(8)
+    trainer._data_connector._prepare_dataloader = lambda loader, shuffle, mode: modes.append(mode) or other
+    module = Net()
+    module.training_step = lambda batch, batch_idx: module.loss(batch["a"])
+    trainer.fit(module, CombinedLoader({"a": loader(), "b": loader()}, "min_size"))
+    assert modes == [RunningStage.TRAINING] * 2
+    assert trainer.fit_loop._combined_loader.iterables == {"a": other, "b": other}
+    assert trainer.fit_loop._combined_loader._mode == "min_size"
+    assert trainer._accelerator_connector.use_distributed_sampler is False
+
+    connector = quiet_trainer(DDPStrategy())._data_connector
+    for required in (True, False):
+        connector._requires_distributed_sampler = lambda loader, required=required: required
+        sampler = connector._prepare_dataloader(loader(), shuffle=False, mode=RunningStage.VALIDATING).sampler
+        assert isinstance(sampler, DistributedSampler) == required
+
+
+@canary("_last_train_dl_reload_epoch")
+def test_the_loop_notes_when_it_loaded_the_data():
+    trainer = fit(Net(), "auto", max_epochs=4, reload_dataloaders_every_n_epochs=2)
+    assert trainer.fit_loop._last_train_dl_reload_epoch == 2
+
+
+@canary("_on_before_batch_transfer")
+def test_the_hook_before_the_transfer_is_the_data_modules_if_it_has_one():
+    class Data(pl.LightningDataModule):
+        def train_dataloader(self):
+            return loader()
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return "marked" if batch is None else batch
+
+    assert in_first_batch(lambda _, m: m._on_before_batch_transfer(None, dataloader_idx=0), data=Data()) == "marked"
+
+
+def test_a_loader_keeps_its_persistent_processes_in_one_attribute():
+    data = DataLoader(samples(4), num_workers=1, persistent_workers=True)
+    assert vars(data)["_iterator"] is None
+    assert iter(data) is vars(data)["_iterator"]
+
+
+# The step
+
+
+@canary("_call_callback_hooks _call_lightning_module_hook _call_strategy_hook _current_fx_name")
+def test_a_hook_is_called_under_its_name_which_decides_what_may_be_logged():
+    def call_all(trainer, module):
+        names = []
+        module.on_after_backward = trainer.strategy.on_test_end = lambda *_: names.append(module._current_fx_name) or 7
+        trainer.callbacks.append(LambdaCallback(on_before_backward=module.on_after_backward))
+        call._call_callback_hooks(trainer, "on_before_backward", None)
+        results = (
+            call._call_lightning_module_hook(trainer, "on_after_backward"),
+            call._call_strategy_hook(trainer, "on_test_end"),
+        )
+        module._current_fx_name = "training_step"
+        module.log("value", 1.0)
+        return names, results, list(trainer._results)
+
+    names, results, logged = in_first_batch(call_all)
+    assert names == ["on_before_backward", "on_after_backward", "on_test_end"]
+    assert results == (7, 7)
+    assert logged == ["training_step.value"]
+
+
+@canary("_make_zero_grad_fn _make_backward_fn _optimizer_step _skip_backward")
+def test_the_automatic_loop_hands_out_the_parts_of_a_step():
+    def step_by_hand(trainer, module):
+        loop, optimizer, bias = (
+            trainer.fit_loop.epoch_loop.automatic_optimization,
+            trainer.optimizers[0],
+            module.head.bias,
+        )
+        loop._make_zero_grad_fn(0, optimizer)()
+        assert bias.grad is None
+        before = bias.item()
+        loop._optimizer_step(0, lambda: loop._make_backward_fn(optimizer)(2 * bias.sum()))
+        assert bias.item() == pytest.approx(before - 2 * 0.05)
+        trainer.accumulate_grad_batches = 2
+        assert loop._make_zero_grad_fn(1, optimizer) is None
+        loop._skip_backward = True
+        assert loop._make_zero_grad_fn(0, optimizer) is loop._make_backward_fn(optimizer) is None
+        return trainer.global_step
+
+    assert in_first_batch(step_by_hand) == 2
+
+
+@canary("_after_closure _step_supports_amp_scaling")
+@pytest.mark.parametrize("fused", [False, True])
+def test_after_the_closure_gradients_are_unscaled_and_not_yet_clipped_unless_the_optimizer_is_fused(fused):
+    module, plugin, seen = Net(lambda weights: SGD(weights, fused=fused)).float(), float16_with_scaler(64.0), []
+    module.training_step = lambda batch, batch_idx: 3 * module.head.bias.sum()
+    stock = plugin._after_closure
+    plugin._after_closure = lambda *arguments: (seen.append(module.head.bias.grad.item()), stock(*arguments))
+    trainer = fit(module, "auto", max_steps=1, plugins=[plugin], gradient_clip_val=None if fused else 0.5)
+    assert getattr(trainer.optimizers[0], "_step_supports_amp_scaling", False) == fused
+    assert seen == [3 * 64 if fused else 3]
+    assert fused or module.head.bias.grad.item() == pytest.approx(0.5, rel=1e-4)
+
+
+@canary("_optimizers_to_device")
+def test_an_optimizers_state_can_be_moved():
+    optimizer = torch.optim.Adagrad([weight := torch.nn.Parameter(torch.ones(2))])
+    _optimizers_to_device([optimizer], torch.device("meta"))
+    assert optimizer.state[weight]["sum"].is_meta
+
+
+# Logging
+
+
+@canary("_results _forward_cache _logger_connector _callback_metrics _logged_metrics _progress_bar_metrics")
+def test_logs_pass_through_the_results_into_the_connectors_three_dicts():
+    class Logging(Net):
+        def training_step(self, batch, batch_idx):
+            results = self.trainer.fit_loop.epoch_loop._results
+            assert results is self.trainer._results
+            with spy(results, "log") as log:
+                self.log("value", 1.0, prog_bar=True)
+            assert log.call_args.args[:2] == ("training_step", "value")
+            results["training_step.value"]._forward_cache = torch.tensor(5.0)
+            return self.loss(batch)
+
+    trainer = fit(Logging(), "auto", max_steps=1, logger=DummyLogger(), log_every_n_steps=1)
+    connector = trainer._logger_connector
+    assert connector._callback_metrics == connector._logged_metrics == connector._progress_bar_metrics == {"value": 5}
+    assert trainer.callback_metrics is connector._callback_metrics
+
+
+@canary("_forward_cache _reductions")
+def test_a_metric_keeps_its_last_value_and_says_how_each_state_is_reduced():
+    mean = MeanMetric()
+    mean(1.0), mean(3.0)
+    assert mean._forward_cache == 3
+    assert CatMetric()._reductions == {"value": dim_zero_cat}
+
+
+@canary("_has_run _first_loop_iter _module_mode")
+def test_a_validation_run_leaves_three_marks_and_keeps_the_modules_modes_meanwhile():
+    def validate(trainer, module):
+        loop, connector, modes = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector, []
+        before = loop._has_run, connector._first_loop_iter
+        module.on_validation_end = lambda: modes.append((module.head.training, loop._module_mode.mode["head"]))
+        trainer.validating = True
+        loop.run()
+        trainer.training = True
+        after, connector._first_loop_iter = (loop._has_run, connector._first_loop_iter), before[1]
+        return before, after, modes
+
+    before, after, modes = in_first_batch(validate, Scored(), validation=loader(4))
+    assert (before, after) == ((False, True), (True, None))
+    assert modes == [(False, True)]
+
+
+# Stock callbacks
+
+
+@canary("_monitor_candidates _run_early_stopping_check _get_monitor_value")
+def test_three_methods_read_the_metrics_that_decisions_are_made_on():
+    class Plateau(Scored):
+        def configure_optimizers(self):
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := SGD(self.parameters()))
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+
+    saver, stopper = ModelCheckpoint(".", monitor="val_loss"), EarlyStopping("val_loss")
+    trainer = quiet_trainer(max_epochs=1, callbacks=[saver, stopper])
+    candidates = saver._monitor_candidates
+    saver._monitor_candidates = lambda trainer: candidates(trainer) | {"val_loss": torch.tensor(7.0)}
+    stopper._run_early_stopping_check = lambda trainer: None
+    trainer.fit_loop.epoch_loop._get_monitor_value = lambda key: torch.tensor(8.0)
+    trainer.fit(Plateau(), loader(), loader(4))
+    assert saver.best_model_score == 7
+    assert stopper.best_score == torch.inf
+    assert trainer.lr_scheduler_configs[0].scheduler.best == 8
+
+
+@canary("_interval _train_time_interval _get_train_description")
+def test_callbacks_keep_their_settings():
+    assert [Timer(interval=each)._interval == "step" for each in ("step", "epoch")] == [True, False]
+    assert ModelCheckpoint()._train_time_interval is None
+    assert ModelCheckpoint(train_time_interval=timedelta(hours=1))._train_time_interval == timedelta(hours=1)
+    bar = RichProgressBar()
+    bar._get_train_description = lambda epoch: "Round"
+    fit(Net(), "auto", max_steps=1, callbacks=[bar], enable_progress_bar=True)
+    assert "Round" in bar.progress.tasks[0].description
+
+
+@canary("_latest_update_step _val_check_time_interval", needs_2_6=True)
+def test_weight_averaging_notes_its_last_step_and_the_trainer_an_interval_in_time():
+    fit(Net(), "auto", max_steps=3, callbacks=[averaging := pl.callbacks.WeightAveraging()])
+    assert averaging._latest_update_step == 3
+    assert quiet_trainer()._val_check_time_interval is None
+    assert quiet_trainer(val_check_interval=timedelta(minutes=1))._val_check_time_interval == 60
+
+
+# Strategies and launchers
+
+
+@canary("_accelerator")
+def test_only_a_new_trainer_reads_a_strategys_own_accelerator_and_before_its_other_choices():
+    reads = []
+
+    class Watching(pl.strategies.SingleDeviceStrategy):
+        accelerator = None
+
+        def __getattribute__(self, name):
+            if name in ("_accelerator", "_precision_plugin", "_checkpoint_io"):
+                reads.append(name)
+            return super().__getattribute__(name)
+
+    strategy = Watching()
+    reads.clear()
+    fit(Net(), strategy, max_steps=1, save="end.ckpt")
+    assert reads[0] == "_accelerator" and reads.count("_accelerator") == 1
+
+
+@canary("_configure_launcher _launcher _start_method _MultiProcessingLauncher _layer_sync _process_group_backend")
+def test_the_trainer_equips_ddp():
+    strategy = DDPStrategy(start_method="fork", process_group_backend="gloo")
+    with spy(strategy, "_configure_launcher") as configure:
+        quiet_trainer(strategy, 2, sync_batchnorm=True)
+    assert configure.call_count == 1
+    assert strategy.launcher is strategy._launcher and isinstance(strategy.launcher, _MultiProcessingLauncher)
+    assert strategy._start_method == strategy.launcher._start_method == "fork"
+    assert isinstance(strategy._layer_sync.apply(torch.nn.BatchNorm1d(2)), torch.nn.SyncBatchNorm)
+    strategy._process_group_backend = "other"
+    assert strategy.process_group_backend == "other"
+
+
+@canary("_already_fit")
+def test_the_launcher_refuses_a_second_fit_by_one_flag():
+    trainer = quiet_trainer(DDPStrategy(start_method="fork", cluster_environment=LightningEnvironment()), 2)
+    trainer.strategy.launcher._already_fit = True
+    with pytest.raises(NotImplementedError, match="twice"):
+        trainer.fit(Net(), loader())
+
+
+@canary("_interrupt _teardown")
+def test_an_interruption_tells_the_callbacks_and_a_teardown_the_strategy():
+    errors, error = [], ValueError()
+    trainer = fit(Net(), "auto", max_steps=1, callbacks=[LambdaCallback(on_exception=lambda *a: errors.append(a[2]))])
+    call._interrupt(trainer, error)
+    assert trainer.interrupted and errors == [error]
+    with spy(trainer.strategy, "teardown") as teardown:
+        trainer._teardown()
+    assert teardown.call_count == 1
+
+
+@canary("_sigterm_notifier_fn _slurm_sigusr_handler_fn")
+def test_signals_reach_two_methods_of_which_one_saves_and_requeues():
+    def run():
+        os.environ.update(SLURM_JOB_ID="7", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NTASKS="1")
+        trainer = fit(Net(), "auto", max_steps=1, plugins=[SLURMEnvironment()])
+        connector = trainer._signal_connector
+        connector._sigterm_notifier_fn = notified = mock.Mock()
+        with mock.patch(f"{_SignalConnector.__module__}.call", return_value=0) as command:
+            connector.register_signal_handlers()
+            for number in (signal.SIGTERM, signal.SIGUSR1):
+                signal.raise_signal(number)
+                time.sleep(0.01)
+        return notified.call_count, command.call_args.args[0], [path.name for path in Path().glob("*.ckpt")]
+
+    assert on_processes(1, run) == [(1, ["scontrol", "requeue", "7"], ["hpc_ckpt_1.ckpt"])]
+
+
+# torch
+
+
+@canary("_version")
 def test_a_lazy_clone_notices_a_write_that_the_version_counter_misses():
     weight = torch.nn.Parameter(torch.ones(3))
     twin, version = torch._lazy_clone(weight.data), weight._version
@@ -145,12 +405,45 @@ def test_a_lazy_clone_notices_a_write_that_the_version_counter_misses():
     weight.data.mul_(2)
     assert weight._version == version and not torch._C._is_cow_tensor(weight)
     assert twin.tolist() == [1, 1, 1]
-
-
-def test_a_loader_keeps_its_persistent_processes_in_one_attribute():
-    assert isinstance(loader(), DataLoader) and vars(loader())["_iterator"] is None
+    weight.detach().mul_(2)
+    assert weight._version == version + 1
 
 
 def test_the_store_that_started_the_processes_can_be_had_and_cloned():
-    assert callable(torch.distributed.distributed_c10d._get_default_store)
-    assert callable(torch.distributed.Store.clone)
+    def run():
+        torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+        store = torch.distributed.distributed_c10d._get_default_store().clone()
+        store.set(f"from {torch.distributed.get_rank()}", "hello")
+        greeting = store.get(f"from {1 - torch.distributed.get_rank()}")
+        torch.distributed.barrier()
+        return greeting
+
+    assert on_processes(2, run) == [b"hello"] * 2
+
+
+# The list itself
+
+# Names that both the library and Lightning happen to use, each for something of its own.
+COINCIDENCES = {"_callbacks", "_device", "_module", "_start", "_trainer"}
+OUTSIDE_THE_ADAPTER = {"_reductions", "_step_supports_amp_scaling"}
+
+
+def private_names_in(paths):
+    """Attributes, imports, overridden methods and names given as strings."""
+    fields = {ast.Attribute: "attr", ast.alias: "name", ast.FunctionDef: "name", ast.Constant: "value"}
+    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    names = (getattr(node, fields.get(type(node), ""), None) for node in nodes)
+    return {name for name in names if isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*", name)}
+
+
+def test_every_private_name_of_lightnings_has_a_canary():
+    sources = (path.read_text(encoding="utf-8") for path in Path(lightning.__file__).parent.rglob("*.py"))
+    theirs = {name for text in sources for name in re.findall(r"(?:\.|def |class )(_[A-Za-z]\w*)", text)}
+    used = private_names_in((PACKAGE / "_lightning").glob("*.py"))
+    assert used & theirs - WATCHED - COINCIDENCES == set()
+    assert WATCHED - used == OUTSIDE_THE_ADAPTER
+
+
+def test_private_names_of_lightnings_stay_in_the_adapter():
+    others = set(PACKAGE.rglob("*.py")) - set((PACKAGE / "_lightning").glob("*.py"))
+    assert private_names_in(others) & WATCHED == OUTSIDE_THE_ADAPTER

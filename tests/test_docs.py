@@ -11,7 +11,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dopt import DiLoCo, WorkerStrategy
+from lightning_dopt import DiLoCo, WorkerStrategy, base
+from lightning_dopt._engine.rule import Rule
+from tests.algorithms import plain, problem
 from tests.engine.toys import ADAM, Net, SaveAfterBatches, assert_same, trained
 
 ROOT = Path(__file__).parents[1]
@@ -68,7 +70,7 @@ def test_a_yaml_block_makes_a_trainer_that_trains(block):
     assert isinstance(trainer.strategy, WorkerStrategy) and trainer.global_step == 2
 
 
-def test_the_new_algorithm_follows_its_rule_on_any_layout_and_across_a_resume():
+def test_the_rule_with_rounds_follows_its_rule_on_any_layout_and_across_a_resume():
     kind = run_page("docs/new-algorithm.md")["SlowMomentum"]
     momentum = DiLoCo(period=2, workers=3, outer_optimizer=lambda weights: torch.optim.SGD(weights, 1, momentum=0.5))
     expected = trained(Net(ADAM), momentum)
@@ -76,6 +78,43 @@ def test_the_new_algorithm_follows_its_rule_on_any_layout_and_across_a_resume():
         trained(Net(ADAM), kind(period=2, workers=3), devices=2, callbacks=[SaveAfterBatches(5)]), expected, 1e-9
     )
     assert_same(trained(Net(ADAM), kind(period=2), resume="5.ckpt"), expected, 1e-9)
+
+
+def test_the_gossip_rule_follows_its_equations_on_two_processes():
+    kind, replicas, moves = run_page("docs/new-algorithm.md")["HeavyGossip"], plain.replicas_of(4), 0
+    ring = (torch.eye(4) + torch.eye(4).roll(1, 0) + torch.eye(4).roll(-1, 0)).double() / 3
+    for _ in range(problem.STEPS):
+        x, sent = torch.stack([replica.x for replica in replicas]), plain.sent_statistics(replicas)
+        moves = 0.3 * moves + ring @ x - x
+        for replica, move in zip(replicas, moves, strict=True):
+            replica.step()
+            replica.x += 0.7 * move
+        plain.mix_statistics(replicas, sent, ring)
+    problem.assert_same(problem.train(kind, [problem.SHARD] * 4, 2), plain.outcome_of(replicas))
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_the_federated_rule_follows_its_equations(processes):
+    kind, clients, c = run_page("docs/new-algorithm.md")["TrimmedRounds"], plain.replicas_of(5), plain.START
+    for number in range(3):
+        for client in clients:
+            client.x, client.optimizer = c, problem.MOMENTUM([client._x], lr=0.05 * problem.DECAY**number)
+            for _ in range(2 + number):
+                client.descend(client.gradient())
+        c = c + torch.stack([client.x - c for client in clients]).sort(0).values[1:-1].mean(0)
+    consensus = problem.train(kind, [problem.SHARD] * 5, processes, max_steps=3).consensus
+    assert_same({name: consensus[name] for name in plain.SHAPES}, plain.named(c), 1e-9)
+
+
+def test_every_public_tool_is_in_the_manual():
+    text = PAGES["docs/tools.md"].read_text(encoding="utf-8")
+    tools = [getattr(base, name) for name in base.__all__ if name not in ("WorkerStrategy", "Monitor", "PerWorker")]
+    members = {
+        name for kind in tools for each in getattr(kind, "__mro__", ()) if each is not dict for name in vars(each)
+    }
+    members |= {*vars(Rule), *vars(WorkerStrategy), *vars(base.Monitor), *base.__all__}
+    members -= {*dir(pl.Callback), "workers", "partition", "seed"}
+    assert {name for name in members if not name.startswith("_") and not re.search(rf"[`.@]{name}\b", text)} == set()
 
 
 @pytest.mark.parametrize("page", PAGES)

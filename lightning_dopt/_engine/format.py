@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import uuid
 import zlib
 from typing import Any
 
@@ -9,10 +10,11 @@ import fsspec
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine.migration import from_format_1
 from lightning_dopt._plain import leaves
 
 KEY = "lightning_dopt"
-FORMAT = 1
+FORMAT = 2
 
 
 def outline(saved: dict[str, Any]) -> int:
@@ -41,12 +43,28 @@ def ours(checkpoint: dict[str, Any], path: object) -> dict[str, Any] | None:
             f"The checkpoint {path} has lightning_dopt format {version}, and this version reads up to format {FORMAT}."
             " Upgrade lightning_dopt."
         )
-    if version != FORMAT or saved.get("outline") != outline(saved):
+    if version not in (1, FORMAT) or saved.get("outline") != outline(saved):
         raise ValueError(
             f"The checkpoint {path} is damaged: some worker state is missing or has the wrong shape. To go on from its"
             f" consensus, delete its {KEY!r} key."
         )
-    return saved
+    return from_format_1(saved) if version == 1 else saved
+
+
+def write_atomically(checkpoint: dict[str, Any], path: str) -> None:
+    """Lightning's own write goes through another file system, where a kill in mid-copy spoils the old file."""
+    folder = os.path.dirname(os.path.abspath(path))
+    os.makedirs(folder, exist_ok=True)
+    partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        if os.path.exists(partial):
+            os.remove(partial)
 
 
 def load_workers(checkpoint_path: str | os.PathLike[str], *, weights_only: bool = True) -> list[dict[str, Tensor]]:

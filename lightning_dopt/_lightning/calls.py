@@ -6,10 +6,12 @@ to what they would end in.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch import plugins
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
@@ -17,11 +19,13 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dopt._lightning import hooks
+from lightning_dopt._lightning.counters import StepCounters
+from lightning_dopt._lightning.host import TrainerHost
+from lightning_dopt._patching import patched
 
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
+    *_TRANSFER_HOOKS,
     "on_before_zero_grad",
     "optimizer_zero_grad",
     "on_before_backward",
@@ -35,40 +39,81 @@ _STRATEGY_METHODS = ("batch_to_device", "training_step", "pre_backward", "backwa
 _STOCK_PRECISIONS = (plugins.Precision, plugins.DoublePrecision, plugins.HalfPrecision, plugins.MixedPrecision)
 
 
-class Calls:
-    """Through Lightning."""
+class LightningCalls(TrainerHost):
+    """The engine's ``Calls``, through Lightning."""
 
     counts_steps = True
 
     def __init__(self, trainer: pl.Trainer) -> None:
-        self._trainer = trainer
-        self._loop: Any = trainer.fit_loop.epoch_loop.automatic_optimization
+        super().__init__(trainer)
+        module, self._plugin = trainer.lightning_module, trainer.precision_plugin
+        self._loop: Any = trainer.fit_loop.epoch_loop
+        self.counters = StepCounters(self._loop, self.automatic)
+        owners = module, getattr(trainer, "datamodule", None)
+        self.has_transfer_hook = any(hooks.defines(owner, *_TRANSFER_HOOKS) for owner in owners)
+        self.has_start_hook = hooks.defines(module, "on_train_batch_start")
+        self.has_end_hook = hooks.defines(module, "on_train_batch_end")
+        self.keeps_gradients = not self.automatic or self.has_end_hook or hooks.defines(module, "optimizer_zero_grad")
+        self.autocasts = isinstance(self._plugin, plugins.MixedPrecision)
 
-    def to_device(self, batch: Any) -> Any:
-        return hooks.to_device(self._trainer, batch)
+    def accumulation(self) -> int:
+        return self._trainer.accumulate_grad_batches
 
-    def training_step(self, *arguments: Any) -> Any:
-        return hooks.call_strategy(self._trainer, "training_step", *arguments)
+    def start_batch(self, batch: Any, index: int) -> bool:
+        return hooks.call_module(self._trainer, "on_train_batch_start", batch, index) != -1
+
+    def end_batch(self, outputs: Any, batch: Any, index: int) -> None:
+        hooks.call_module(self._trainer, "on_train_batch_end", outputs, batch, index)
+
+    def training_step(self, batch: Any, index: int) -> Any:
+        return hooks.call_strategy(self._trainer, "training_step", *self._arguments(batch, index))
+
+    def read_output(self, output: Any) -> tuple[Tensor | None, dict[str, Any]]:
+        if self.accumulation() == 1 and isinstance(output, Tensor):  # dividing by one would lengthen the graph
+            return output, {"loss": output.detach()}
+        result = ClosureResult.from_training_step_output(output, self.accumulation())
+        return result.closure_loss, {} if result.loss is None else result.asdict()
 
     def zero_grad(self, index: int) -> None:
-        """If batch ``index`` starts a step."""
-        if (zero := self._loop._make_zero_grad_fn(index, self._trainer.optimizers[0])) is not None:
+        if zero := self._loop.automatic_optimization._make_zero_grad_fn(index, self._trainer.optimizers[0]):
             zero()
 
     def backward(self, loss: Tensor) -> None:
-        if (backward := self._loop._make_backward_fn(self._trainer.optimizers[0])) is not None:
+        if backward := self._loop.automatic_optimization._make_backward_fn(self._trainer.optimizers[0]):
             backward(loss)
 
     def optimizer_step(self, index: int, closure: Callable[[], Tensor | None]) -> None:
-        self._loop._optimizer_step(index, closure)
+        self._loop.automatic_optimization._optimizer_step(index, closure)
+
+    def manual_step(self, batch: Any, index: int) -> dict[str, Any]:
+        return self._loop.manual_optimization.run(dict(enumerate(self._arguments(batch, index))))
+
+    def begin_update(self) -> None:
+        if self.counts_steps:
+            self.counters.rewind()
+
+    def end_update(self) -> None:
+        if self.counts_steps:
+            self.counters.note()
+
+    def delaying_after_backward(self) -> AbstractContextManager[None]:
+        return patched((self._plugin, "post_backward", lambda loss, _: loss.detach()))
+
+    def after_backward(self, loss: Tensor) -> None:
+        self._plugin.post_backward(loss, self._module)
+
+    def without_autocast(self) -> AbstractContextManager[None]:
+        return patched((self._plugin, "forward_context", nullcontext)) if self.autocasts else nullcontext()
+
+    def set_last_batch(self, last: bool) -> None:
+        self._loop.batch_progress.is_last_batch = last
 
 
-class DirectCalls(Calls):
+class DirectCalls(LightningCalls):
     counts_steps = False
 
     def __init__(self, trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]) -> None:
         super().__init__(trainer)
-        self._module, self._plugin = trainer.lightning_module, trainer.precision_plugin
         self._device, self._adjust_gradients = trainer.strategy.root_device, adjust_gradients
 
     @override
@@ -79,22 +124,22 @@ class DirectCalls(Calls):
         return type(batch)([item.to(self._device, non_blocking=self._device.type == "cuda") for item in batch])
 
     @override
-    def training_step(self, *arguments: Any) -> Any:
+    def training_step(self, batch: Any, index: int) -> Any:
         attributes = vars(self._module)
         previous, attributes["_current_fx_name"] = attributes["_current_fx_name"], "training_step"
         with self._plugin.train_step_context():
-            output = self._module.training_step(*arguments)
+            output = self._module.training_step(*self._arguments(batch, index))
         attributes["_current_fx_name"] = previous
         return output
 
     @override
     def zero_grad(self, index: int) -> None:
-        if index % self._trainer.accumulate_grad_batches == 0:
+        if index % self.accumulation() == 0:
             self._trainer.optimizers[0].zero_grad()
 
     @override
     def backward(self, loss: Tensor) -> None:
-        if not self._loop._skip_backward:
+        if not self._loop.automatic_optimization._skip_backward:
             loss.backward()
 
     @override
@@ -112,7 +157,7 @@ class DirectCalls(Calls):
         optimizer.step(closure=gradients)  # type: ignore[arg-type]
 
 
-def calls_for(trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]) -> Calls:
+def calls_for(trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]) -> LightningCalls:
     module, strategy, plugin = trainer.lightning_module, trainer.strategy, trainer.precision_plugin
     listeners = (module, getattr(trainer, "datamodule", None), *hooks.callbacks_of(trainer))
     direct = (
@@ -123,4 +168,4 @@ def calls_for(trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]
         and all(getattr(type(strategy), name) is getattr(DDPStrategy, name) for name in _STRATEGY_METHODS)
         and not any(hooks.defines(listener, *_HOOKS) for listener in listeners)
     )
-    return DirectCalls(trainer, adjust_gradients) if direct else Calls(trainer)
+    return DirectCalls(trainer, adjust_gradients) if direct else LightningCalls(trainer)

@@ -1,4 +1,4 @@
-"""Fork and spawn, bringing the run home: Lightning's launcher returns only weights and metrics."""
+"""Fork and spawn, returning the run to the parent: Lightning's launcher returns only weights and metrics."""
 
 import os
 import pickle
@@ -17,8 +17,9 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_dopt._lightning import saving
-from lightning_dopt._lightning.position import Position
+from lightning_dopt._engine import saving
+from lightning_dopt._lightning import hooks
+from lightning_dopt._lightning.counters import position_of, set_counters
 
 
 def _in_child(function: Callable[..., Any], trainer: pl.Trainer, *args: Any, **kwargs: Any) -> Any:
@@ -47,13 +48,13 @@ class Launcher(_MultiProcessingLauncher):
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        strategy: Any = self._strategy
         if trainer is None:
             return super().launch(function, *args, **kwargs)
+        strategy: Any = trainer.strategy
         strategy._install(trainer)
         if trainer.state.fn == "fit":
             strategy._check_processes()
-            strategy._saved, strategy._parcel = None, {}
+            strategy._saved, strategy._from_children = None, {}
         self._already_fit = self.terminated = False
         strategy._may_save = False
         with self._passing_on_sigterm():
@@ -81,7 +82,7 @@ class Launcher(_MultiProcessingLauncher):
             rest: dict[str, Any] = {
                 "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
                 "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
-                "callbacks": call._call_callbacks_state_dict(trainer),
+                "callbacks": {c.state_key: state for c in hooks.callbacks_of(trainer) if (state := c.state_dict())},
             }
             for key in list(rest):
                 try:
@@ -99,10 +100,10 @@ class Launcher(_MultiProcessingLauncher):
         super().update_main_process_results(trainer, extra)
         self.terminated = extra["terminated"]
         if "run" in extra:
-            strategy: Any = self._strategy
-            header, records, strategy._parcel, loops = torch.load(extra["run"], "cpu", weights_only=False)
+            strategy: Any = trainer.strategy
+            header, records, strategy._from_children, loops = torch.load(extra["run"], "cpu", weights_only=False)
             with suppress(OSError):
                 os.remove(extra["run"])
             strategy._saved = saving.Saved(header, list(records.items()))
             trainer.fit_loop.load_state_dict(loops)
-            Position.of_counters(trainer.fit_loop, resuming=False).set_counters(trainer.fit_loop)
+            set_counters(trainer.fit_loop, position_of(trainer.fit_loop, resuming=False))

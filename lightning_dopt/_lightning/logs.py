@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._lightning.algorithm import Turn
+from lightning_dopt._engine.steps.turns import Turns
 from lightning_dopt._patching import patched
 
 _REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
@@ -48,21 +48,19 @@ class Logs:
     As under DDP, a step's mean is the plain mean over workers, and an epoch's is weighted by batch size.
     """
 
-    def __init__(self, trainer: pl.Trainer, transport: Transport) -> None:
-        self._trainer, self._transport = trainer, transport
+    def __init__(self, trainer: pl.Trainer, transport: Transport, turns: Turns) -> None:
+        self._trainer, self._transport, self._turns = trainer, transport, turns
         self._results: Any = trainer.fit_loop.epoch_loop._results
         self._entries: dict[tuple[str, str], _Entry] = {}
         self._synced = self._warned = False
-        self.turn: Turn | None = None
-        self.skipped = False
-        """Whether a worker left its step early."""
 
     @torch.compiler.disable
     def _record(self, fx: str, name: str, value: Any, batch_size: int | None = None, **options: Any) -> None:
         entry = self._entries.get((fx, name))
         if entry is None:
             entry = self._entries[fx, name] = _Entry(options, is_metric=not isinstance(value, Tensor))
-        key, batch = (self.turn.key, self.turn.batch) if self.turn else ((), None)
+        turn = self._turns.current
+        key, batch = (turn.key, turn.batch) if turn else ((), None)
         if entry.is_metric:
             value = value._forward_cache
         elif options["on_epoch"]:
@@ -75,7 +73,7 @@ class Logs:
     @contextmanager
     def recording(self, everywhere: bool = False) -> Iterator[None]:
         """With ``everywhere``, all processes log the values of all workers."""
-        self._entries, self.skipped = {}, False
+        self._entries, self._turns.skipped = {}, False
         with patched((self._results, "log", self._record)):
             yield
         entries = self._entries
@@ -83,7 +81,7 @@ class Logs:
         synced = {key: e for key, e in synced.items() if not e.is_metric and not e.options["rank_zero_only"]}
         if self._transport.size > 1 and everywhere:
             entries, synced = self._gather(entries), {}
-        elif self._transport.size > 1 and (synced or (self._synced and self.skipped)):
+        elif self._transport.size > 1 and (synced or (self._synced and self._turns.skipped)):
             self._warn()
             synced = self._gather(synced)
         if entries:

@@ -1,25 +1,26 @@
-"""Lightning's fit and epoch loops, driving a run. A Trainer's own loops are given these classes."""
+"""Lightning's fit loop, driving a run. A Trainer's own loop is given this class."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.states import RunningStage
 from typing_extensions import override
 
 from lightning_dopt._lightning import hooks
-from lightning_dopt._lightning.run import Run
+from lightning_dopt._lightning.session import Session
 from lightning_dopt._patching import patched
 
 
-def _run_of(loop: Any) -> Run:
-    return loop.trainer.strategy._run
-
-
 class FitLoop(_FitLoop):
+    @property
+    def _session(self) -> Session:
+        return self.trainer.strategy._session  # type: ignore[attr-defined]
+
     @override
     def run(self) -> None:
         strategy: Any = self.trainer.strategy
@@ -39,7 +40,7 @@ class FitLoop(_FitLoop):
         strategy: Any = self.trainer.strategy
         previous, strategy._loaders = self._combined_loader, 0
         # Every round is logged, so Lightning has no reason to warn of an epoch shorter than the logging interval.
-        with patched(*[(self.trainer, "log_every_n_steps", 1)] * strategy._counts_rounds):
+        with patched((self.trainer, "log_every_n_steps", 1)) if strategy.is_federated else nullcontext():
             super().setup_data()
         if self._combined_loader is not previous and self._combined_loader is not None:
             loaders = self._combined_loader.flattened
@@ -50,24 +51,23 @@ class FitLoop(_FitLoop):
     @property
     @override
     def done(self) -> bool:
-        run = self.trainer.strategy._current_run  # type: ignore[attr-defined]
-        return super().done if run is None else run.stopper.is_done(super().done)
+        return super().done if self._session is None else self._session.stopper.is_done(super().done)
 
     @override
     def reset(self) -> None:
         super().reset()
-        if _run_of(self).position.stage != "between":
+        if self._session.run.position.stage != "between":
             self._restart_stage = RestartStage.RESTARTED_MID_EPOCH
 
     @override
     def on_run_start(self) -> None:
-        with _run_of(self).view.hooks("on_train_start"):
+        with self._session.showing("on_train_start"):
             super().on_run_start()
 
     @override
     def on_advance_start(self) -> None:
-        run, trainer = _run_of(self), self.trainer
-        if run.position.stage != "between":
+        position, trainer = self._session.run.position, self.trainer
+        if position.stage != "between":
             super().on_advance_start()
             for callback in hooks.callbacks_of(trainer):
                 if isinstance(callback, GradientAccumulationScheduler):
@@ -75,81 +75,74 @@ class FitLoop(_FitLoop):
             if trainer.progress_bar_callback is not None:
                 trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
             return
-        with run.view.hooks("on_train_epoch_start"):
+        with self._session.showing("on_train_epoch_start"):
             super().on_advance_start()
-        run.position.stage = "ready"
+        position.stage = "ready"
+
+    @override
+    def advance(self) -> None:
+        """An epoch. It has no use for Lightning's epoch loop, which broadcasts a flag before every batch."""
+        session, position = self._session, self._session.run.position
+        with hooks.profiled(self.trainer, "run_training_epoch"):
+            if position.batch == 0:
+                self.epoch_loop.reset()
+            self._finish_step()
+            with closing(session.run.rows()) as rows:  # type: ignore[type-var]
+                while not position.last and not session.stopper.is_done(self.epoch_loop.done):
+                    with hooks.profiled(self.trainer, "[_TrainingEpochLoop].train_dataloader_next"):
+                        item = next(rows, None)
+                    if item is None:
+                        position.last = True
+                        break
+                    session.step(*item)
+                    self._finish_step()
+
+    def _finish_step(self) -> None:
+        """Validation and plateau schedulers. A checkpoint may have been saved before or between them."""
+        session, position, validates = self._session, self._session.run.position, False
+        fetcher: Any = None  # only a step that takes `dataloader_iter` needs one
+        if position.stage == "ready":
+            return
+        if position.stage == "stepped":
+            session.stopper.gate()
+            validates = self.epoch_loop._should_check_val_fx(fetcher)
+            if getattr(self.trainer, "_val_check_time_interval", None) is not None:
+                validates = session.run.transport.from_first(validates)
+            position.stage = "validated"
+        showing = session.showing("on_validation_start", always=True) if validates else nullcontext()
+        with showing, patched((self.epoch_loop, "_should_check_val_fx", partial(_answer, validates))):
+            self.epoch_loop.on_advance_end(fetcher)
+        position.stage = "ready"
+        session.stopper.gate()
 
     @override
     def on_advance_end(self) -> None:
-        run = _run_of(self)
-        position = run.position
-        complete = position.last
-        run.algorithm._epoch_ended(complete)
+        run = self._session.run
+        complete = run.position.last
+        if run.replay is not None:
+            run.replay.end_epoch()
         if complete:
-            position.stage = "closed"
+            run.position.stage = "closed"
         else:
-            run.view.seal()
-        with run.view.hooks("on_train_epoch_end"):
+            run.view.ignore_further_edits()
+        with self._session.showing("on_train_epoch_end"):
             super().on_advance_end()
         if complete:
-            position.next_epoch()
-        run.stopper.gate()
+            run.position.next_epoch()
+        self._session.stopper.gate()
 
     @override
     def on_run_end(self) -> None:
-        run = _run_of(self)
-        run.view.seal()
-        run.algorithm._ended()
-        with run.view.hooks("on_train_end", always=True):
+        run = self._session.run
+        run.view.ignore_further_edits()
+        if run.replay is not None:
+            run.replay.end()
+        with self._session.showing("on_train_end", always=True):
             super().on_run_end()
 
 
-class EpochLoop(_TrainingEpochLoop):
-    """It has no use for the parent's ``advance``, which broadcasts a flag before every batch."""
-
-    _validates = False
-
-    @override
-    def run(self, data_fetcher: Any) -> None:
-        run = _run_of(self)
-        position = run.position
-        if position.batch == 0:
-            self.reset()
-        self._finish_step(data_fetcher)
-        with closing(run.feed.epoch(position)) as rows:  # type: ignore[type-var]
-            while not position.last and not run.stopper.is_done(self.done):
-                with hooks.profiled(self.trainer, "[_TrainingEpochLoop].train_dataloader_next"):
-                    item = next(rows, None)
-                if item is None:
-                    position.last = True
-                    break
-                run.step(*item)
-                self._finish_step(data_fetcher)
-
-    def _finish_step(self, data_fetcher: Any) -> None:
-        """Validation and plateau schedulers. A checkpoint may have been saved before or between them."""
-        run = _run_of(self)
-        position = run.position
-        if position.stage == "ready":
-            return
-        self._validates = False
-        if position.stage == "stepped":
-            run.stopper.gate()
-            self._validates = super()._should_check_val_fx(data_fetcher)
-            if getattr(self.trainer, "_val_check_time_interval", None) is not None:
-                self._validates = run.transport.from_first(self._validates)
-            position.stage = "validated"
-        if self._validates:
-            with run.view.hooks("on_validation_start", always=True):
-                self.on_advance_end(data_fetcher)
-        else:
-            self.on_advance_end(data_fetcher)
-        position.stage = "ready"
-        run.stopper.gate()
-
-    @override
-    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
-        return self._validates
+def _answer(answer: bool, _: Any) -> bool:
+    return answer
 
 
 class DataConnector(_DataConnector):

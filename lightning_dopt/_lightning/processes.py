@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -13,17 +13,20 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._lightning.algorithm import Algorithm
+from lightning_dopt._engine.rule import Rule
+from lightning_dopt._engine.run import Setting
 from lightning_dopt._lightning.launcher import Launcher
-from lightning_dopt._lightning.run import Setting
+from lightning_dopt._lightning.session import Session
 from lightning_dopt._patching import patched
 
 
-class Processes(Algorithm, DDPStrategy):
+class Processes(Rule, DDPStrategy):
     """It is a DDPStrategy for its launchers and collectives, and because other code checks."""
 
     _setting: Setting | None = None
+    _session: Session | None = None
     _syncing = True
+    _patience: timedelta
 
     @property
     def _processes(self) -> int:
@@ -40,7 +43,7 @@ class Processes(Algorithm, DDPStrategy):
             return self._setting.transport
         joined = self._processes > 1 and torch.distributed.is_initialized()
         rank, size = (self.global_rank, self._processes) if joined else (0, 1)
-        return Transport(rank, size, self.root_device, self._timeout or timedelta(minutes=30))
+        return Transport(rank, size, self.root_device, self._patience)
 
     @override
     def _configure_launcher(self) -> None:
@@ -96,8 +99,8 @@ class Processes(Algorithm, DDPStrategy):
         return tensor if self._transport.alone() else super().all_gather(tensor, group, sync_grads)
 
     def _refuse_in_turn(self, what: str) -> None:
-        run = self._current_run
-        if run and run.stepper.in_step and run.logs.turn and run.layout.workers > run.layout.processes:
+        run = self._session and self._session.run
+        if run and run.turns.in_step and run.turns.current and run.layout.workers > run.layout.processes:
             raise RuntimeError(
                 f"`{what}` in a training step needs all workers in that step at once, but workers in one process take"
                 " turns. Run one worker per process."
@@ -106,7 +109,7 @@ class Processes(Algorithm, DDPStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with patched(*([(self._current_run.stepper.groups, "blocked", True)] if self._current_run else [])):
+        with patched((self._session.run.groups, "blocked", True)) if self._session else nullcontext():
             yield
 
     @classmethod

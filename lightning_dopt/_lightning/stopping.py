@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnect
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_dopt._engine.comm.agreement import Meeting, StopVote
+from lightning_dopt._engine.comm.agreement import Rendezvous, StopVote
 
 
 class Reason(IntEnum):
@@ -53,8 +53,8 @@ class Signals(_SignalConnector):
 
 
 class Stopper:
-    def __init__(self, trainer: pl.Trainer, meeting: Meeting) -> None:
-        self._trainer, self._vote = trainer, StopVote(meeting)
+    def __init__(self, trainer: pl.Trainer, rendezvous: Rendezvous) -> None:
+        self._trainer, self._vote = trainer, StopVote(rendezvous)
         self.granted = Reason.NONE
         self.catching_up = False
         """This process asked to stop, and goes on to where the others are."""

@@ -9,34 +9,51 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from typing_extensions import override
 
 from lightning_dopt._engine import format as _format
-from lightning_dopt._engine.comm.agreement import Meeting
-from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine import preflight, saving
+from lightning_dopt._engine.budget import Budget
+from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.data.sources import Context, Source
+from lightning_dopt._engine.dealing import source_for
 from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.position import Position
+from lightning_dopt._engine.resume import Resume
+from lightning_dopt._engine.run import Run, Setting
+from lightning_dopt._engine.summary import summary, warn_if_never_exchanged
 from lightning_dopt._engine.workers.optimizers import copy_state, with_inner
-from lightning_dopt._lightning import hooks, loops, preflight, saving, stock_callbacks
-from lightning_dopt._lightning.checkpoints import CheckpointConnector
-from lightning_dopt._lightning.feed import WorkerLoader, give_loaders_back
+from lightning_dopt._flat import standalone
+from lightning_dopt._lightning import checkpoints, hooks, loops, stock_callbacks
+from lightning_dopt._lightning.counters import position_of, set_counters
+from lightning_dopt._lightning.loaders import WorkerLoader, give_loaders_back
 from lightning_dopt._lightning.processes import Processes
-from lightning_dopt._lightning.resume import Resume
-from lightning_dopt._lightning.run import Run, Setting
+from lightning_dopt._lightning.session import Session
 from lightning_dopt._lightning.stopping import Signals
-from lightning_dopt._lightning.summary import summary
 from lightning_dopt._seeds import derive
 
+_SHARED_SETTINGS = (
+    "accumulate_grad_batches",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+    "limit_val_batches",
+    "max_epochs",
+    "max_steps",
+    "precision",
+    "val_check_interval",
+)
 
-class Engine(Processes):
+
+class Adapter(Processes):
     """Unlike DDP, it wraps no model."""
 
     _resume: Resume | None = None
     _saved: saving.Saved | None = None
+    _made_in_start: frozenset[str] = frozenset()
     _may_save = True
     _restoring = False
     _loaders = 0
@@ -44,43 +61,59 @@ class Engine(Processes):
     def __init__(
         self, start_method: Any, timeout: timedelta, process_group_backend: str | None, cluster_environment: Any
     ) -> None:
+        interactive = hasattr(sys, "ps1") or sys.flags.interactive
+        self._patience = timeout
         super().__init__(
-            start_method=start_method or ("fork" if _IS_INTERACTIVE else "popen"),
+            start_method=start_method or ("fork" if interactive else "popen"),
             timeout=timeout,
             process_group_backend=process_group_backend,
             cluster_environment=cluster_environment,
         )
         self._given = process_group_backend, cluster_environment
-        self._parcel: dict[str, Any] = {}
+        self._from_children: dict[str, Any] = {}
+
+    def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
+        """Called once the optimizers exist, to refuse what can't work. ``workers`` counts those of all processes."""
 
     @property  # type: ignore[override]
-    def _accelerator(self) -> Any:
-        # A new Trainer reads this first, and would take the devices and precision that an earlier one left here for
-        # the user's choice. There is no hook for it.
-        if sys._getframe(1).f_code.co_name == "_check_config_and_set_final_flags":
-            self._own_accelerator = self._precision_plugin = self._checkpoint_io = self._parallel_devices = None
-            self._process_group_backend, self.cluster_environment = self._given
-            self._setting = self._saved = self._lightning_module = self._model = None
-            self._reset_optimizers_and_schedulers()
+    def accelerator(self) -> Any:
         return self._own_accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        self._own_accelerator = accelerator
+
+    @property  # type: ignore[override]
+    def _accelerator(self) -> None:
+        """Only a new Trainer reads this, first of all, to learn whether the user chose an accelerator here.
+
+        It would take the devices and precision that an earlier Trainer left for such a choice, and there is no hook.
+        """
+        if self._own_accelerator is not None:
+            self.accelerator = self.precision_plugin = self.checkpoint_io = self.parallel_devices = None  # type: ignore[assignment]
+            self._process_group_backend, self.cluster_environment = self._given
+            self._setting, self._saved, self.optimizers, self.lr_scheduler_configs = None, None, [], []
+            self.connect(None)  # type: ignore[arg-type]
 
     @_accelerator.setter
     def _accelerator(self, accelerator: Any) -> None:
         self._own_accelerator = accelerator
 
     @override
+    def __dir__(self) -> list[str]:
+        """A debugger reads all that is listed."""
+        return [name for name in super().__dir__() if name != "_accelerator"]
+
+    @override
     def __getstate__(self) -> dict[str, Any]:
-        transient = {"_current_run", "_setting", "_saved", "_resume", "_callbacks", "_fresh_states"}
-        transient |= self._current_run.transient if self._current_run else set()
-        return {name: value for name, value in super().__getstate__().items() if name not in transient} | {
-            "_parcel": {}
-        }
+        transient = {"_session", "_setting", "_saved", "_resume", "_callbacks", "_made_in_start", *self._made_in_start}
+        state = {name: value for name, value in super().__getstate__().items() if name not in transient}
+        return state | {"_from_children": {}}
 
     def _install(self, trainer: pl.Trainer) -> None:
         trainer.fit_loop.__class__ = loops.FitLoop
-        trainer.fit_loop.epoch_loop.__class__ = loops.EpochLoop
         trainer._data_connector.__class__ = loops.DataConnector
-        trainer._checkpoint_connector.__class__ = CheckpointConnector
+        trainer._checkpoint_connector.__class__ = checkpoints.CheckpointConnector
         trainer._signal_connector.__class__ = Signals
 
     @override
@@ -89,73 +122,81 @@ class Engine(Processes):
         self._may_save, self._resume, self._restoring = True, None, False
         if self._trainer.state.fn == "fit":
             self._check_processes()
-            self._setting, self._saved, self._parcel = None, None, {}
+            self._setting, self._saved, self._from_children = None, None, {}
         super().setup_environment()
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
         module = trainer.lightning_module
-        assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(module)
         self.model_to_device()
-        transport = self._transport
         if trainer.state.fn != "fit":
-            preflight.copy_from_first(module, transport)
+            preflight.copy_from_first(module, self._transport)
             self.setup_precision_plugin()
             return
         self._callbacks = hooks.callbacks_of(trainer)
-        layout = self._agree(trainer, transport)
+        setting = self._setting = self._agree(trainer)
         if self._resume is not None:
             self._resume.undo_rounding(module)
         if self._layer_sync:
             self.model = self._layer_sync.apply(module)
-        preflight.copy_from_first(module, transport)
-        self._reset_optimizers_and_schedulers()
-        preflight.memory_for_workers(trainer, self, layout)  # configure_optimizers may deal out the data
+        preflight.copy_from_first(module, setting.transport)
+        self.optimizers, self.lr_scheduler_configs = [], []
+        self._budget(setting.layout)  # configure_optimizers may deal out the data
         self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         _optimizers_to_device(self.optimizers, self.root_device)
-        self._fresh_states = {
-            each: copy_state(each.state) for each in with_inner(self.optimizers, torch.optim.Optimizer)
-        }
-        assert self._setting is not None
-        self._setting.memory = preflight.memory_for_workers(trainer, self, layout)
-        preflight.check_optimizers(trainer, layout)
-        self._check(layout)
+        setting.fresh_states = {o: copy_state(o.state) for o in with_inner(self.optimizers, torch.optim.Optimizer)}
+        self._budget(setting.layout)
+        if trainer.lr_scheduler_configs and not module.automatic_optimization:
+            preflight.check_schedulers_stepped_by_hand(self.optimizers, setting.layout)
+        self.check_setup(trainer, setting.layout.workers)
 
-    def _agree(self, trainer: pl.Trainer, transport: Transport) -> Layout:
-        """Settle the workers, groups and seeds, the same on all processes."""
-        saved = self._resume.of(self) if self._resume else {}
-        workers = self.workers or max(saved.get("workers", 0), transport.size)
-        if self.workers is None and workers == 1 and self._needs_peers:
-            rank_zero_warn(
-                f"{type(self).__name__} has one worker, as there is one device, so there is nothing to exchange. Pass"
-                " `workers=`, for example `workers=8`, to run several on this device."
+    def _budget(self, layout: Layout) -> Budget:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        keeps = trainer.accumulate_grad_batches > 1 or not module.automatic_optimization
+        parts = self, layout, module, self.optimizers, self.root_device
+        return preflight.budget_for(*parts, keeps_gradients=keeps, processes_per_host=trainer.num_devices)
+
+    def _check_trainer(self, trainer: pl.Trainer, layout: Layout) -> None:
+        module, name, limit = trainer.lightning_module, type(self).__name__, trainer.limit_train_batches
+        if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+            raise ValueError(
+                f"{name} hands each worker its own batch, so it can't run `training_step(dataloader_iter)`. Use"
+                " `training_step(batch, batch_idx)`."
             )
-        group_size = self.group_size
-        if isinstance(group_size, str):
-            resumed = saved.get("workers") == workers
-            if not resumed and workers % self.num_nodes:
-                raise ValueError(
-                    f'`group_size="node"` needs `workers={workers}` to be a multiple of the {self.num_nodes} nodes.'
-                )
-            group_size = saved["group_size"] if resumed else workers // self.num_nodes
-        if workers % int(group_size):
-            raise ValueError(f"`group_size={group_size}` does not divide the {workers} workers. Pass `workers=`.")
-        layout = Layout(workers, transport.size, transport.rank, int(group_size))
-        preflight.check_module(trainer, self, layout)
+        if self.is_federated and isinstance(limit, float) and 0 < limit < 1:
+            raise ValueError(
+                f"An epoch of {name} is a round, so `limit_train_batches` can't be a fraction. Use `local_steps`, or"
+                " give the most batches that a client takes."
+            )
+        if self.epoch_fraction is not None and trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+            raise ValueError(
+                f"With these arguments {name} remembers its batches, as for `prioritize` and `keep_best`, so turn"
+                " `reload_dataloaders_every_n_epochs` off."
+            )
+        preflight.check_module(module, self, layout, synchronises_batch_norm=bool(self._layer_sync))
+        if not module.automatic_optimization:
+            preflight.check_manual_optimization(self, layout)
+
+    def _agree(self, trainer: pl.Trainer) -> Setting:
+        """Settle the workers, groups and seeds, the same on all processes."""
+        transport, saved = self._transport, self._resume.of(self) if self._resume else {}
+        layout = preflight.layout_for(self, transport, self.num_nodes, saved)
+        self._check_trainer(trainer, layout)
         if not transport.alone():
+            settings = {name: getattr(trainer, name) for name in _SHARED_SETTINGS}
+            facts = preflight.facts_of(self, trainer.lightning_module, settings)
             step = self._resume.global_step if self._resume else None
-            preflight.agree(transport, preflight.facts_of(trainer, self) | {"the step of the checkpoint": step})
+            preflight.agree(transport, facts | {"the step of the checkpoint": step})
         global_seed = os.environ.get("PL_GLOBAL_SEED")
         seed = saved.get("seed", int(global_seed or torch.initial_seed())) if self.seed is None else self.seed
         seeds = transport.from_first((seed, saved.get("sampler_seed", int(global_seed or 0))))
-        self._setting = Setting(layout, transport, Meeting(transport), *seeds)
-        return layout
+        return Setting(layout, transport, Rendezvous(transport), *seeds)
 
     def _worker_loader(self, loader: Any) -> WorkerLoader:
-        trainer, setting = self._trainer, self._setting
+        trainer, setting, number = self._trainer, self._setting, self._loaders
         if setting is None:
             raise RuntimeError(
                 "The training data is dealt out once the workers are known. Ask for `estimated_stepping_batches` in"
@@ -164,7 +205,7 @@ class Engine(Processes):
         context = Context(
             setting.layout,
             setting.transport,
-            derive(setting.seed, self._loaders) if self._loaders else setting.seed,
+            derive(setting.seed, number) if number else setting.seed,
             trainer.current_epoch,
             setting.sampler_seed,
             shuffle=not trainer.overfit_batches,  # type: ignore[attr-defined]
@@ -172,65 +213,78 @@ class Engine(Processes):
         )
         self._loaders += 1
         # A CombinedLoader that is loaded again still holds what was put in it the last time.
-        return WorkerLoader(self._source(loader.source.loader if isinstance(loader, WorkerLoader) else loader, context))
+        loader = loader.source.loader if isinstance(loader, WorkerLoader) else loader
+        return WorkerLoader(source_for(self, loader, context, number))
 
     def _check_loaders(self, sources: list[Source]) -> None:
-        sizes = [
-            (source.steps, None if source.local or not source.plan else sum(source.plan.sizes)) for source in sources
-        ]
+        sizes = [(each.steps, None if each.local or not each.plan else sum(each.plan.sizes)) for each in sources]
         preflight.agree(self._transport, {"the steps and samples of the training data": sizes})
+
+    def _starting_point(self, resume: Resume | None, setting: Setting) -> tuple[Position, dict[str, Any] | None]:
+        """Set Lightning's counters. Returns the position, and the saved state if the workers can take it."""
+        trainer, saved = self._trainer, resume.saved if resume else None
+        position = Position(**saved["position"]) if saved else position_of(trainer.fit_loop, resume is not None)
+        if resume is not None:
+            saved = resume.workers_for(self, trainer.lightning_module, setting.layout, position, setting.transport)
+            if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+                trainer.fit_loop._combined_loader = None  # configure_optimizers may have loaded the first epoch's
+        set_counters(trainer.fit_loop, position)
+        return position, saved
 
     @contextmanager
     def _running(self) -> Iterator[Run | None]:
         trainer, setting, resume = self._trainer, self._setting, self._resume
         assert setting is not None
-        if self._current_run is not None:
+        if self._session is not None:
             raise RuntimeError(
                 "The fit loop can't run inside itself. Use the Tuner before `fit`, or in `on_fit_start`."
             )
-        self._resume, self._saved = None, None
-        position, saved = Resume.begin(resume, self, trainer, setting.layout)
+        self._resume, self._saved, begun = None, None, False
+        position, saved = self._starting_point(resume, setting)
         trainer.fit_loop.setup_data()
         if trainer.train_dataloader is None or trainer.num_training_batches == 0:
             rank_zero_info("`Trainer.fit` stopped: No training batches.")
             yield None
             return
-        run = self._current_run = Run(self, trainer, setting, position, saved)
+        self._session = Session(self, trainer, setting, self._budget(setting.layout), position, saved)
+        run = self._session.run
         try:
-            with run.session():
-                run.start_algorithm()
-                if saved is not None:
-                    saving.restore(run, saved)
-                self._began(resume.saved if resume else None)
+            with self._session.running():
+                self._start(run, resume.saved if resume else None, saved is not None)
                 del resume, saved
-                run.begun, self._restoring = True, False
+                begun, self._restoring = True, False
                 if not hooks.is_tuning(trainer):
                     rank_zero_info(summary(run))
-                    stock_callbacks.warn_of_costs(run)
+                    stock_callbacks.warn_of_costs(trainer, run)
                 yield run
-            first = self._first_exchange()
-            if 0 < position.step < first and not hooks.is_tuning(trainer):
-                rank_zero_warn(
-                    f"The run ended at step {position.step}, before its `period` brought the first exchange at step"
-                    f" {first}: the workers trained apart. Use a shorter period, or train for longer."
-                )
+            if not hooks.is_tuning(trainer):
+                warn_if_never_exchanged(run)
         finally:
-            self._release(run)
+            self._release(run, begun)
 
-    def _release(self, run: Run) -> None:
+    def _start(self, run: Run, saved: dict[str, Any] | None, workers_fit: bool) -> None:
+        before = set(vars(self))
+        try:
+            run.start()
+        finally:
+            self._made_in_start = frozenset(vars(self).keys() - before)
+        if saved is not None and workers_fit:
+            checkpoints.restore(self._trainer, run, saved)
+        if run.replay is not None:
+            if saved is not None and saved["replay"] is not None:  # the memory belongs to no worker
+                run.replay.load_state_dict(saved["replay"], trusted=True)
+            run.replay.begin()
+
+    def _release(self, run: Run, begun: bool) -> None:
         """Keep only what a later ``save_checkpoint`` needs, on the host."""
         try:
-            if run.view.display is not None and run.begun:
-                run.view.seal()
-                self._saved = saving.keep(run)
+            if begun and run.view.display is not None:
+                self._saved = checkpoints.add_loop_state(self._trainer, saving.keep(run))
         finally:
-            for name in run.transient:
-                delattr(self, name)
-            self._current_run = None
-            run.transport.disconnect()
-            if run.view.display is not None:
-                run.view.display.hand_over()
-            vars(run).clear()  # its parts refer to each other, and hold the workers' memory
+            for name in self._made_in_start:
+                vars(self).pop(name, None)
+            self._session, self._made_in_start = None, frozenset()
+            run.close()
 
     @override
     def teardown(self) -> None:
@@ -248,12 +302,15 @@ class Engine(Processes):
         except Exception as error:
             raise _format.unreadable(checkpoint_path, error) from error
         if self._trainer.state.fn == "fit":
-            self._resume = Resume.read(checkpoint, checkpoint_path, self._trainer.lightning_module)
+            trusted = kwargs.get("weights_only", args[0] if args else None) is False
+            self._resume = Resume.read(checkpoint, checkpoint_path, self._trainer.lightning_module, trusted)
         return checkpoint
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return saving.standalone(super().lightning_module_state_dict())
+        state = super().lightning_module_state_dict()
+        state.update(standalone(dict(state)))
+        return state
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
@@ -267,7 +324,7 @@ class Engine(Processes):
         elif self._transport.isolated and os.path.exists(path):
             rank_zero_warn(f"{path} was kept as it is: after a failure, process 0 has only its own workers to save.")
         elif type(self.checkpoint_io) is TorchCheckpointIO and storage_options is None and "://" not in path:
-            saving.write_atomically(checkpoint, path)
+            _format.write_atomically(checkpoint, path)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)
 

@@ -3,7 +3,13 @@
 from lightning_dopt.callbacks.batch_norm import BatchNormRecalibration
 from lightning_dopt.callbacks.continual import ContinualMonitor
 from lightning_dopt.callbacks.exchange import ExchangeCallback
-from lightning_dopt.callbacks.monitors import ClientMonitor, ConsensusMonitor, SearchMonitor, TrafficMonitor
+from lightning_dopt.callbacks.monitors import (
+    ClientMonitor,
+    ConsensusMonitor,
+    RuleMonitor,
+    SearchMonitor,
+    TrafficMonitor,
+)
 from lightning_dopt.callbacks.projection import GradientProjection
 
 __all__ = [
@@ -13,6 +19,7 @@ __all__ = [
     "ContinualMonitor",
     "ExchangeCallback",
     "GradientProjection",
+    "RuleMonitor",
     "SearchMonitor",
     "TrafficMonitor",
 ]

@@ -8,10 +8,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lightning_dopt import _seeds, arguments
-from lightning_dopt._lightning import published
-from lightning_dopt._lightning.replay import Replayer, rehearsal
-from lightning_dopt.callbacks.exchange import require_workers
+from lightning_dopt import arguments
+from lightning_dopt.base import Fit, World
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -39,11 +37,12 @@ class BatchNormRecalibration(pl.Callback):
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        require_workers(self, trainer, stage)
+        Fit(trainer).require_workers(self)
 
     @torch.no_grad()
-    def _on_consensus(self, trainer: pl.Trainer) -> None:
-        module, device = trainer.lightning_module, trainer.strategy.root_device
+    def on_consensus(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        """Called when the module has been given the consensus, before anything else sees it."""
+        world, device = Fit(trainer).world, trainer.strategy.root_device
         layers: list[Any] = [
             m for m in module.modules() if isinstance(m, _LAYERS) and m.training and m.track_running_stats
         ]
@@ -59,33 +58,35 @@ class BatchNormRecalibration(pl.Callback):
 
         handles = [layer.register_forward_hook(add) for layer in layers]
         try:
-            self._replay(trainer, layers)
+            self._run_batches(world, module, layers)
         except RuntimeError as error:
             if "require grad" not in str(error):
                 raise
             table.zero_()
             with torch.enable_grad():  # the step differentiates by itself, as for a gradient penalty
-                self._replay(trainer, layers)
+                self._run_batches(world, module, layers)
         finally:
             for handle in handles:
                 handle.remove()
-        published.total(trainer, table)
+        world.sum("statistics", table)
         for layer, (mean, variance, count) in sums.items():
             layer.running_mean.copy_(torch.where(count > 0, mean / count, layer.running_mean))
             layer.running_var.copy_(torch.where(count > 0, variance / count, layer.running_var))
 
-    def _replay(self, trainer: pl.Trainer, layers: list[Any]) -> None:
-        device, replay = trainer.strategy.root_device, Replayer(trainer)
+    def _run_batches(self, world: World, module: nn.Module, layers: list[Any]) -> None:
         # Containers stay in training mode, since what they return may depend on it.
-        modules = trainer.lightning_module.modules()
-        leaves = [m for m in modules if isinstance(m, nn.MultiheadAttention) or next(m.children(), None) is None]
-        with _seeds.preserved(device), rehearsal(trainer) as snapshot:
-            for batch, seed in published.training_batches(trainer, self.batches):
-                for leaf in leaves:
-                    leaf.training = False
-                for layer in layers:
-                    layer.training, layer.momentum = True, 1.0
-                _seeds.seed_globals(seed, device)
+        leaves = [m for m in module.modules() if isinstance(m, nn.MultiheadAttention) or not list(m.children())]
+        modes, momenta = [leaf.training for leaf in leaves], [layer.momentum for layer in layers]
+        try:
+            for leaf in leaves:
+                leaf.training = False
+            for layer in layers:
+                layer.training, layer.momentum = True, 1.0
+            for number, batch in world.training_batches(self.batches):
                 with _WithoutDropout():
-                    replay(batch)
-                snapshot.restore()
+                    world.loss(batch, key=number)
+        finally:
+            for leaf, mode in zip(leaves, modes, strict=True):
+                leaf.training = mode
+            for layer, momentum in zip(layers, momenta, strict=True):
+                layer.momentum = momentum

@@ -6,14 +6,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt import arguments
-from lightning_dopt._lightning import hooks, published
-from lightning_dopt._lightning.continual import Continual, ends_a_task, ends_the_fit
-from lightning_dopt._lightning.replay import validate_now
-from lightning_dopt.callbacks.history import Recorder
+from lightning_dopt.base import Fit, Monitor, Replay, ignores_weights
 from lightning_dopt.callbacks.projection import GradientProjection
 
 
-class ContinualMonitor(Recorder):
+class ContinualMonitor(Monitor):
     """Scores every task before the first and after each, from one validation loader per task. Any strategy will do.
 
     Pass the same monitor to every task's Trainer. It logs its :attr:`summary` as each task ends.
@@ -24,14 +21,14 @@ class ContinualMonitor(Recorder):
         epochs_per_task: For several tasks in one ``fit``. By default the strategy's, else a task is a ``fit``.
     """
 
-    _state = ("history", "_rows", "_counts", "_scored_at")
+    saved = ("history", "_rows", "_counts", "_scored_at")
 
     def __init__(self, metric: str, mode: str = "max", epochs_per_task: int | None = None) -> None:
         super().__init__()
         if not isinstance(metric, str):
             raise TypeError(f"`metric` must be the name of a logged value, not {metric!r}.")
         self.metric, self.mode = metric, arguments.choice("mode", mode, ["max", "min"])
-        self.epochs_per_task = arguments.optional_count("epochs_per_task", epochs_per_task)
+        self.epochs_per_task = None if epochs_per_task is None else arguments.count("epochs_per_task", epochs_per_task)
         self._rows: list[list[float]] = []
         """The untrained scores, then those after each task."""
         self._counts = [0, 0]
@@ -69,8 +66,7 @@ class ContinualMonitor(Recorder):
         return summary | {"projection_rate": self._counts[1] / max(1, self._counts[0])}
 
     def _score(self, trainer: pl.Trainer) -> list[float]:
-        with published.consensus(trainer):
-            logged = validate_now(trainer)
+        logged = Fit(trainer).validate()
         if not logged:
             raise ValueError("ContinualMonitor needs a `validation_step`, and one validation loader for each task.")
         row = []
@@ -89,11 +85,13 @@ class ContinualMonitor(Recorder):
         ).tolist()
 
     @staticmethod
-    def _projector(trainer: pl.Trainer) -> Continual | None:
-        callbacks = (each._continual for each in hooks.callbacks_of(trainer) if isinstance(each, GradientProjection))
-        return next(callbacks, None) or published.diagnostics(trainer).get("continual")
+    def _replay_of(trainer: pl.Trainer) -> Replay | None:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        replays = (each.replay for each in callbacks if isinstance(each, GradientProjection))
+        return next(replays, None) or Fit(trainer).strategy_replay
 
     @override
+    @ignores_weights
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         if trainer.ckpt_path is None:
@@ -102,9 +100,10 @@ class ContinualMonitor(Recorder):
             self._rows = [self._score(trainer)]
 
     @override
+    @ignores_weights
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         epochs = self.epochs_per_task or getattr(trainer.strategy, "epochs_per_task", None)
-        if ends_a_task(trainer, epochs) or ends_the_fit(trainer):
+        if Fit(trainer).ends_task(epochs):
             self._end_task(trainer)
 
     @override
@@ -116,7 +115,7 @@ class ContinualMonitor(Recorder):
         if trainer.global_step == self._scored_at:
             return
         self._scored_at = trainer.global_step
-        continued, *counts = projector.report() if (projector := self._projector(trainer)) else (False, 0, 0)
+        continued, *counts = replay.report() if (replay := self._replay_of(trainer)) else (False, 0, 0)
         self._counts = [old + new for old, new in zip(self._counts, counts, strict=True)]
         self._rows = [*(self._rows[:-1] if continued and len(self._rows) > 1 else self._rows), self._score(trainer)]
-        self._record(trainer, self._summary())
+        self.record(trainer, self._summary())

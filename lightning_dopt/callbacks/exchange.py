@@ -3,16 +3,7 @@
 import lightning.pytorch as pl
 from typing_extensions import override
 
-from lightning_dopt._exchange import Exchange
-from lightning_dopt._lightning import published
-
-
-def require_workers(callback: pl.Callback, trainer: pl.Trainer, stage: str) -> None:
-    if stage == "fit" and not published.is_ours(trainer):
-        raise TypeError(
-            f"{type(callback).__name__} needs one of lightning_dopt's strategies, and the Trainer has"
-            f" {type(trainer.strategy).__name__}. `AllReduceSGD` trains as DDP does."
-        )
+from lightning_dopt.base import Exchange, Fit, ignores_weights
 
 
 class ExchangeCallback(pl.Callback):
@@ -24,10 +15,12 @@ class ExchangeCallback(pl.Callback):
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        require_workers(self, trainer, stage)
+        Fit(trainer).require_workers(self)
 
+    @ignores_weights
     def on_before_exchange(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exchange: Exchange) -> None:
         """Called with what is about to be sent."""
 
+    @ignores_weights
     def on_after_exchange(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exchange: Exchange) -> None:
         """Called with the result."""

@@ -1,50 +1,51 @@
 """Monitors of the workers, the network, the clients and the search."""
 
 import math
-import time
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt import arguments
-from lightning_dopt._lightning import hooks, published
-from lightning_dopt.callbacks.exchange import ExchangeCallback
-from lightning_dopt.callbacks.history import Recorder
-from lightning_dopt.strategies import FedAvg, RandomSearch
+from lightning_dopt.base import Fit, Monitor, Traffic, World, ignores_weights
+from lightning_dopt.strategies import Parle, RandomSearch
 
 
-class _Monitor(Recorder, ExchangeCallback):
+class _StepMonitor(Monitor):
     """Is asked for a reading after each step. A new run starts a new history."""
-
-    _strategy: type = object
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit" and not isinstance(trainer.strategy, self._strategy):
-            raise TypeError(
-                f"{type(self).__name__} is for {self._strategy.__name__}, not {type(trainer.strategy).__name__}."
-            )
-        if stage == "fit" and trainer.global_step == 0:
-            self.load_state_dict({name: [] for name in self._state})
+        Fit(trainer).require_workers(self)
+        if stage == "fit":
+            self._check(trainer.strategy)
+            if trainer.global_step == 0:
+                self.load_state_dict({name: [] for name in self.saved})
 
     @override
+    @ignores_weights
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._step = published.step(trainer)
+        self._step = Fit(trainer).step
 
     @override
+    @ignores_weights
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        if published.step(trainer) > self._step:
-            self._step = published.step(trainer)
+        if Fit(trainer).step > self._step:
+            self._step = Fit(trainer).step
             self._after_step(trainer)
 
     @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._step > self._last("step"):
+        if self._step > self.latest("step"):
             self._after_last_step(trainer)
         super().on_train_end(trainer, pl_module)
+
+    def _check(self, strategy: Any) -> None:
+        """Refuse a strategy that has nothing for this monitor."""
 
     def _after_step(self, trainer: pl.Trainer) -> None:
         raise NotImplementedError
@@ -53,7 +54,7 @@ class _Monitor(Recorder, ExchangeCallback):
         """The run has ended on a step with no reading."""
 
 
-class ConsensusMonitor(_Monitor):
+class ConsensusMonitor(_StepMonitor):
     """How far apart the workers are. Each reading costs a collective over the whole model.
 
     Logs ``dopt/consensus_distance`` (the root mean square distance of the weights from their mean),
@@ -68,9 +69,8 @@ class ConsensusMonitor(_Monitor):
         self.every_n_steps = arguments.count("every_n_steps", every_n_steps)
 
     @override
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit" and isinstance(trainer.strategy, FedAvg):
+    def _check(self, strategy: Any) -> None:
+        if strategy.is_federated:
             raise TypeError(
                 "ConsensusMonitor has nothing to measure: clients start each round alike. Use ClientMonitor."
             )
@@ -78,60 +78,83 @@ class ConsensusMonitor(_Monitor):
     @override
     def _after_step(self, trainer: pl.Trainer) -> None:
         if self._step % self.every_n_steps == 0:
-            distance, spread = published.spreads(trainer)
-            scoping = {
-                name: value for name, value in published.diagnostics(trainer).items() if name in ("gamma", "rho")
-            }
-            self._record(trainer, {"consensus_distance": distance, "loss_spread": spread, **scoping})
+            strategy = trainer.strategy
+            distance, spread = _spreads(Fit(trainer).world, strategy.root_device)
+            scoping = strategy.report_metrics() if isinstance(strategy, Parle) else {}
+            self.record(trainer, {"consensus_distance": distance, "loss_spread": spread, **scoping})
 
 
-class TrafficMonitor(_Monitor):
+@torch.no_grad()
+def _spreads(world: World, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The root mean square distance of the weights from their mean, and the deviation of the workers' last losses."""
+    # The squared distances, then for each worker whether it has a loss, and that loss.
+    table = torch.zeros(1 + 2 * world.members, dtype=torch.float64, device=device)
+    present, losses = table[1:].view(2, -1)
+    if world.size > 1:
+        mean = world.exact_mean([worker.weights for worker in world.workers])
+        for worker in (each for each in world.workers if each.leads):
+            table[0] += (worker.weights - mean).norm().square()
+    for index, loss in world.losses.items():
+        present[index], losses[index] = 1, loss.reshape(())
+    world.sum("spreads", table)
+    variance = (present * (losses - losses.sum() / present.sum()).square()).sum() / present.sum()
+    return (table[0] / world.size).sqrt(), variance.sqrt()
+
+
+class TrafficMonitor(_StepMonitor):
     """What this process has sent, at each logging step and at the end. It costs no traffic.
 
     Logs the running totals ``dopt/bytes_sent`` and ``dopt/exchanges``, and ``dopt/wait_fraction``, the share of time
     spent waiting for other processes. Under NCCL the device waits and the host doesn't, so that share is too low.
     """
 
+    _unrecorded: tuple[Traffic, float] | None = None
+
     @override
+    @ignores_weights
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        now, waited = published.traffic(trainer), self._last("dopt/wait_fraction") * self._last("seconds")
-        self._offsets = self._last("dopt/bytes_sent") - now.bytes_sent, waited - now.seconds_waited
+        now, waited = Fit(trainer).world.traffic, self.latest("dopt/wait_fraction") * self.latest("seconds")
+        self._offsets = self.latest("dopt/bytes_sent") - now.bytes_sent, waited - now.seconds_waited
 
     @override
     def _after_step(self, trainer: pl.Trainer) -> None:
-        self._latest = published.traffic(trainer), time.perf_counter() - self._began
-        if hooks.is_log_step(trainer):
+        self._unrecorded = Fit(trainer).world.traffic, self.seconds
+        if Fit(trainer).is_log_step:
             self._after_last_step(trainer)
 
     @override
     def _after_last_step(self, trainer: pl.Trainer) -> None:
-        if latest := vars(self).pop("_latest", None):
-            (traffic, seconds), (sent, waited) = latest, self._offsets
+        if self._unrecorded is not None:
+            (traffic, seconds), (sent, waited), self._unrecorded = self._unrecorded, self._offsets, None
             values = {
                 "bytes_sent": sent + traffic.bytes_sent,
                 "exchanges": traffic.exchanges,
                 "wait_fraction": (waited + traffic.seconds_waited) / seconds,
             }
-            self._record(trainer, values, seconds)
+            self.record(trainer, values, seconds)
 
 
-class ClientMonitor(_Monitor):
-    """Each round of FedAvg: ``dopt/cohort_size``, ``dopt/client_loss_mean`` and ``dopt/client_loss_worst_decile``.
+class ClientMonitor(_StepMonitor):
+    """Each federated round: ``dopt/cohort_size``, ``dopt/client_loss_mean`` and ``dopt/client_loss_worst_decile``.
 
     A client's loss is the mean over its batches of the round. ``cohorts`` lists each round's clients.
     """
 
-    _strategy = FedAvg
-    _state = ("history", "cohorts")
+    saved = ("history", "cohorts")
 
     def __init__(self) -> None:
         super().__init__()
         self.cohorts: list[list[int]] = []
 
     @override
+    def _check(self, strategy: Any) -> None:
+        if not strategy.is_federated:
+            raise TypeError(f"ClientMonitor is for FedAvg and other federated rules, not {type(strategy).__name__}.")
+
+    @override
     def _after_step(self, trainer: pl.Trainer) -> None:
-        by_client = published.diagnostics(trainer)["client_losses"]
+        by_client = Fit(trainer).world.clients.losses
         losses = sorted(loss for loss in by_client.values() if not math.isnan(loss)) or [math.nan]
         worst = losses[-math.ceil(len(losses) / 10) :]
         self.cohorts.append(list(by_client))
@@ -140,23 +163,31 @@ class ClientMonitor(_Monitor):
             "client_loss_mean": sum(losses) / len(losses),
             "client_loss_worst_decile": sum(worst) / len(worst),
         }
-        self._record(trainer, values)
+        self.record(trainer, values)
 
 
-class SearchMonitor(_Monitor):
+class RuleMonitor(_StepMonitor):
+    """Whatever the strategy's ``report_metrics`` returns, as ``dopt/<name>``, at each logging step and at the end."""
+
+    @override
+    def _after_step(self, trainer: pl.Trainer) -> None:
+        if Fit(trainer).is_log_step:
+            self._after_last_step(trainer)
+
+    @override
+    def _after_last_step(self, trainer: pl.Trainer) -> None:
+        strategy: Any = trainer.strategy
+        self.record(trainer, strategy.report_metrics())
+
+
+class SearchMonitor(RuleMonitor):
     """RandomSearch, at each logging step and at the end.
 
     Logs ``dopt/forward_passes`` (of all workers so far), ``dopt/estimate_norm`` and ``dopt/kept_fraction``, the share
     of steps that ``keep_best`` has remembered.
     """
 
-    _strategy = RandomSearch
-
     @override
-    def _after_step(self, trainer: pl.Trainer) -> None:
-        if hooks.is_log_step(trainer):
-            self._after_last_step(trainer)
-
-    @override
-    def _after_last_step(self, trainer: pl.Trainer) -> None:
-        self._record(trainer, published.diagnostics(trainer))
+    def _check(self, strategy: Any) -> None:
+        if not isinstance(strategy, RandomSearch):
+            raise TypeError(f"SearchMonitor is for RandomSearch, not {type(strategy).__name__}.")

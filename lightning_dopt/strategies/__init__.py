@@ -2,8 +2,8 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_dopt.base import WorkerStrategy
 from lightning_dopt.strategies.allreduce import AllReduceSGD
-from lightning_dopt.strategies.base import WorkerStrategy
 from lightning_dopt.strategies.elastic import ElasticAveraging
 from lightning_dopt.strategies.fedavg import FedAvg
 from lightning_dopt.strategies.gem import AGEM, GEM
@@ -11,7 +11,7 @@ from lightning_dopt.strategies.gossip import DecentralizedSGD
 from lightning_dopt.strategies.local_sgd import DiLoCo, LocalSGD
 from lightning_dopt.strategies.parle import Parle
 from lightning_dopt.strategies.random_search import RandomSearch
-from lightning_dopt.topologies import _NAMED
+from lightning_dopt.topologies import NAMES
 
 __all__ = [
     "AGEM",
@@ -42,7 +42,7 @@ def _register() -> None:
     }
     for name, kind in kinds.items():
         StrategyRegistry.register(f"dopt_{name}", kind, kind.__name__, override=True)
-    for name in _NAMED:
+    for name in NAMES:
         StrategyRegistry.register(f"dopt_{name}", DecentralizedSGD, f"Gossip: {name}", override=True, topology=name)
 
 

@@ -1,85 +1,65 @@
 """Gradient episodic memory, and its averaged form."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from torch.optim import Optimizer
+import lightning.pytorch as pl
 from typing_extensions import override
 
-from lightning_dopt import _plain, arguments
-from lightning_dopt._engine.layout import Layout
-from lightning_dopt._lightning import hooks
-from lightning_dopt._lightning.continual import Continual, check_reloading
-from lightning_dopt.memory import EpisodicMemory, checked_memory
-from lightning_dopt.strategies.allreduce import gradient_traffic
-from lightning_dopt.strategies.base import WorkerStrategy
+from lightning_dopt.arguments import Count, NotNegative, declared
+from lightning_dopt.base import Gradients, Worker
+from lightning_dopt.memory import EpisodicMemory
+from lightning_dopt.projection import project_gem
+from lightning_dopt.strategies.allreduce import AllReduceSGD
 
 
-class _Projecting(WorkerStrategy):
-    """All-reduce SGD with a projection before each update."""
+@declared
+class _Projecting(AllReduceSGD):
+    """All-reduce SGD with a projection before each update. Without a ``margin`` there is one constraint.
 
-    _one_model = _needs_automatic_optimization = True
-    _needs_peers = False
+    Args:
+        memory: Pass the same one to every task. By default a new ``EpisodicMemory()``.
+        epochs_per_task: Run several tasks in one ``fit``, whose loader changes. By default a task is a ``fit``.
+    """
+
+    memory: Annotated[EpisodicMemory, EpisodicMemory.checked] | None = None
+    epochs_per_task: Count | None = None
+
     margin: float | None = None
+    needs_automatic_optimization = True
 
-    def __init__(
-        self, *, memory: EpisodicMemory | None = None, epochs_per_task: int | None = None, **common: Any
-    ) -> None:
+    def __init__(self, **common: Any) -> None:
         super().__init__(**common)
-        self.memory = EpisodicMemory() if memory is None else checked_memory(memory)
-        self.epochs_per_task = arguments.optional_count("epochs_per_task", epochs_per_task)
+        self.memory = self.memory or EpisodicMemory()
 
     @override
-    def _check(self, layout: Layout) -> None:
-        check_reloading(self._trainer, self.epochs_per_task)
+    def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
+        every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        if self.epochs_per_task is not None and (not every or self.epochs_per_task % every):
+            raise ValueError(
+                f"With `epochs_per_task={self.epochs_per_task}` the loader must change with the task. Pass"
+                f" `Trainer(reload_dataloaders_every_n_epochs={self.epochs_per_task})`."
+            )
 
     @override
     def start(self) -> None:
-        run = self._run
-        self._continual = Continual(
-            run.trainer,
-            run.transport,
-            self.memory,
-            run.seed,
-            self.margin,
-            self.epochs_per_task,
-            lambda: run.feed.sources,
-        )
+        assert self.memory is not None
+        each_task = self.margin is not None
+        self._replay = self.world.replay(self.memory, each_task=each_task, epochs_per_task=self.epochs_per_task)
 
     @override
-    def _began(self, saved: dict[str, Any] | None) -> None:
-        # The memory belongs to no worker, so it is taken even from a checkpoint whose workers don't fit.
-        if saved is not None and "memory" in saved["extra"] and not hooks.is_tuning(self._trainer):
-            self._continual.load_state_dict(_plain.decode(saved["extra"]))
-        if self._trainer.ckpt_path is None:
-            self._continual.warn_if_spent()
-        self._continual.begin()
+    def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
+        if rows := self._replay.gradients(gradients.optimizer):
+            gradient, past = rows
+            if project_gem(gradient, past, self.margin or 0.0, self._replay.total):
+                self._replay.replace(gradient)
 
     @override
-    def _adjust_gradients(self, optimizer: Optimizer) -> None:
-        self._continual.project(still_scaled=self._run.stepper.loss_scale(optimizer) is not None)
-
-    @override
-    def _epoch_ended(self, complete: bool) -> None:
-        self._continual.epoch_ended()
-
-    @override
-    def _ended(self) -> None:
-        self._continual.ended()
-
-    @override
-    def state_dict(self) -> dict[str, Any]:
-        return self._continual.state_dict()
-
-    @override
-    def _diagnostics(self) -> dict[str, Any]:
-        return {"continual": self._continual}
-
-    @override
-    def _describe(self) -> list[str]:
-        tasks, samples = len(self.memory), sum(map(len, self.memory.tasks))
-        return [f"memory: {tasks} task{'s' * (tasks != 1)}, {samples:,} samples", gradient_traffic(self)]
+    def describe(self) -> list[str]:
+        tasks = self.memory.tasks if self.memory else []
+        return [f"memory: {len(tasks)} {'task' if len(tasks) == 1 else 'tasks'}, {sum(map(len, tasks)):,} samples"]
 
 
+@declared
 class GEM(_Projecting):
     """Keeps each update from raising the loss on any past task's memory (Lopez-Paz and Ranzato 2017).
 
@@ -98,16 +78,7 @@ class GEM(_Projecting):
             Trainer(strategy=GEM(memory=memory), max_epochs=1).fit(model, loader)
     """
 
-    def __init__(
-        self,
-        *,
-        memory: EpisodicMemory | None = None,
-        margin: float = 0.5,
-        epochs_per_task: int | None = None,
-        **common: Any,
-    ) -> None:
-        super().__init__(memory=memory, epochs_per_task=epochs_per_task, **common)
-        self.margin = arguments.real("margin", margin, "[0, inf)")
+    margin: NotNegative = 0.5
 
 
 class AGEM(_Projecting):

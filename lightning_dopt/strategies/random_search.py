@@ -1,31 +1,27 @@
 """Random search: training without a backward pass."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Generator, Sequence
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import product
+from typing import Annotated, Any
 
+import lightning.pytorch as pl
+import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt import arguments
-from lightning_dopt._engine.data.priorities import FixedPlan
-from lightning_dopt._engine.data.sources import Context, IndexedSource, Source
-from lightning_dopt._engine.layout import Layout
-from lightning_dopt._engine.workers.directions import Directions, InPlaceDirections, coefficients_of
-from lightning_dopt._lightning import hooks, passes
-from lightning_dopt._lightning.algorithm import Turn
-from lightning_dopt._lightning.preflight import size_text
-from lightning_dopt._seeds import Stream, derive
-from lightning_dopt.strategies.base import WorkerStrategy
+from lightning_dopt.arguments import Count, Flag, Positive, declared, within
+from lightning_dopt.base import Batch, WorkerStrategy
+from lightning_dopt.vector import Vector
+
+_LEFT_OUT = "A direction gave a loss that is not finite, and was left out. A smaller `sigma` may help."
 
 
-def _sum_of_known(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, a + b))
-
-
+@declared
 class RandomSearch(WorkerStrategy):
     """Estimates the gradient from losses at θ ± σδ, for Gaussian directions δ (ARS, Mania et al. 2018; MeZO).
 
@@ -45,225 +41,210 @@ class RandomSearch(WorkerStrategy):
         Trainer(strategy=RandomSearch(workers=8, sigma=1e-3))
     """
 
-    _one_model = _needs_automatic_optimization = True
-    _needs_peers = False
+    directions: Count = 1
+    sigma: Positive = 1e-3
+    normalize: Flag = False
+    top: Count | None = None
+    in_place: Flag = False
+    prioritize: Annotated[float, within("(0, 1]")] | None = None
+    keep_best: Flag = False
 
-    def __init__(
-        self,
-        *,
-        directions: int = 1,
-        sigma: float = 1e-3,
-        normalize: bool = False,
-        top: int | None = None,
-        in_place: bool = False,
-        prioritize: float | None = None,
-        keep_best: bool = False,
-        **common: Any,
-    ) -> None:
+    synchronous_steps = math.inf
+    runs_backward = needs_peers = False
+    needs_automatic_optimization = True
+
+    def __init__(self, **common: Any) -> None:
         super().__init__(**common)
-        self.directions = arguments.count("directions", directions)
-        self.sigma = arguments.real("sigma", sigma)
-        self.normalize = arguments.flag("normalize", normalize)
-        self.top = arguments.optional_count("top", top)
-        self.in_place = arguments.flag("in_place", in_place)
-        self.prioritize = None if prioritize is None else arguments.real("prioritize", prioritize, "(0, 1]")
-        self.keep_best = arguments.flag("keep_best", keep_best)
         if self.in_place and self.keep_best:
             raise ValueError("`keep_best` needs a copy of the weights, and `in_place` keeps none. Choose one.")
         self._check_top(self.workers)
+        self.epoch_fraction = self.prioritize or (1.0 if self.keep_best else None)
 
     def _check_top(self, workers: int | None) -> None:
         if workers is not None and (self.top or 0) > workers * self.directions:
             raise ValueError(f"`top={self.top}` is above the {workers * self.directions} `directions` of all workers.")
 
     @override
-    def _check(self, layout: Layout) -> None:
-        self._check_top(layout.workers)
-        trainer, module = self._trainer, self._trainer.lightning_module
-        for optimizer in trainer.optimizers:
-            if isinstance(optimizer, torch.optim.LBFGS):
-                raise ValueError(
-                    "LBFGS needs exact gradients from its closure, and this is an estimate. Use SGD or Adam."
-                )
-            momentum = any(group.get("momentum") for group in optimizer.param_groups)
-            if self.in_place and (type(optimizer) is not torch.optim.SGD or momentum):
-                raise ValueError(
-                    f"`in_place` keeps no gradient and no optimizer state, so it can't run {type(optimizer).__name__}"
-                    f"{' with momentum' * momentum}. Use plain SGD, or `in_place=False`."
-                )
-        if self.in_place and (trainer.gradient_clip_val or hooks.defines(module, "configure_gradient_clipping")):
-            raise ValueError("`in_place` keeps no gradient to clip. Turn clipping off, or pass `in_place=False`.")
-        if (self.prioritize or self.keep_best) and trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-            raise ValueError(
-                "`prioritize` and `keep_best` remember batches, so turn `reload_dataloaders_every_n_epochs` off."
-            )
+    def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
+        self._check_top(workers)
+        [optimizer], module = trainer.optimizers, trainer.lightning_module
         eps = max((torch.finfo(p.dtype).eps for p in module.parameters() if p.requires_grad), default=0)
-        if self.in_place and eps > 1e-4:
-            rank_zero_warn(
-                "In half precision `in_place` can't undo a perturbation exactly, so the weights drift (in 1,000 steps"
-                " by about 1.5% in fp16 and 12% in bf16). Pass `in_place=False` if a copy of the weights fits."
-            )
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError("LBFGS needs exact gradients from its closure, and this is an estimate. Use SGD or Adam.")
         if self.sigma < eps:
-            rank_zero_warn(
-                f"`sigma={self.sigma}` drowns in the rounding of the weights and the loss. Try `sigma=0.01`."
-            )
-
-    @override
-    def _source(self, loader: Any, context: Context) -> Source:
-        source = super()._source(loader, context)
-        if self.prioritize is None and not self.keep_best:
-            return source
-        if self._loaders > 1:
-            raise ValueError("`prioritize` and `keep_best` rank the batches of one loader, not of a CombinedLoader.")
-        return IndexedSource(loader, context, FixedPlan(source, self.prioritize), source.local)
+            rank_zero_warn(f"`sigma={self.sigma}` drowns in the rounding of the weights. Try `sigma=0.01`.")
+        if not self.in_place:
+            return
+        if type(optimizer) is not torch.optim.SGD or any(group["momentum"] for group in optimizer.param_groups):
+            raise ValueError(f"`in_place` needs plain SGD, not {type(optimizer).__name__} with momentum or state.")
+        if trainer.gradient_clip_val or is_overridden("configure_gradient_clipping", module):
+            raise ValueError("`in_place` keeps no gradient to clip. Turn clipping off, or pass `in_place=False`.")
+        if eps > 1e-4:
+            rank_zero_warn("In half precision `in_place` can't undo a perturbation exactly, so the weights drift.")
 
     @override
     def start(self) -> None:
-        self._best = self.shared_state("best") if self.keep_best else None
-        self._losses: Tensor | None = None
-        """The sum over this step's batches so far. They share their directions, and so act as one large batch."""
-        self._counts = {"forward_passes": 0, "scored": 0, "kept": 0}
+        world = self.world
+        self._theta = world.workers[0].weights
+        self._best = world.shared("best") if self.keep_best else None
+        # `losses` is the sum over the step's batches, which share their directions and so act as one large batch.
+        self._search = world.shared_values("search", losses=None, lowest=None, forward_passes=0, scored=0, kept=0)
         self._norm = torch.zeros(())
-        self._overflowed: Tensor | None = torch.zeros((), dtype=torch.bool, device=self._run.device)
-
-    @property
-    def _table(self) -> FixedPlan | None:
-        plan = self._run.feed.sources[0].plan
-        return plan if isinstance(plan, FixedPlan) else None
-
-    def _searcher(self) -> Directions | InPlaceDirections:
-        weights, local = self.replicas[0].weights, self.directions * len(self._run.layout.local)
-        return self._run.population.cached(
-            "directions", lambda: InPlaceDirections(weights) if self.in_place else Directions(weights, local)
-        )
-
-    def _seeds(self, workers: range) -> list[int]:
-        seed, step = self._run.seed, self._run.position.step
-        return [derive(seed, Stream.DIRECTION, step, k, i) for k in workers for i in range(self.directions)]
+        if not self.in_place:
+            self._copy, self._delta = world.shared("copy", like="scratch"), world.shared("delta", like="scratch")
 
     @override
-    def _train(self, turns: list[Turn], boundary: bool) -> list[Turn]:
-        weights = self.replicas[0].weights
-        if self._best is not None and turns[0].index == 0:
-            self._best.copy_(weights)  # hooks may have changed them between the epochs
-        super()._train(turns, boundary)
-        if self._best is not None and boundary:
-            if self._beats_the_table(turns):
-                self._best.copy_(weights)
-            if self._trainer.is_last_batch:
-                weights.copy_(self._best)
-        return turns
+    def local_update(self, batch: Batch) -> None:
+        if self._best is not None and batch.index == 0:
+            self._best.copy_(self._theta)  # hooks may have changed the weights between the epochs
+        batch.train(partial(self._estimate, batch))
+        if self._best is not None and batch.ends_step:
+            if self._beats_lowest(batch):
+                self._best.copy_(self._theta)
+            if batch.ends_epoch:
+                self._theta.copy_(self._best)
+
+    def _generator(self, worker: int, direction: int) -> torch.Generator:
+        return self.world.generator("direction", self.world.step - 1, worker, direction)
+
+    def _moves(self, worker: int) -> Generator[None, None, None]:
+        """Pauses at θ + σδ and at θ − σδ for each of a worker's directions, and comes back to θ from a copy."""
+        self._copy.copy_(self._theta)
+        try:
+            for direction in range(self.directions):
+                self._delta.normal_(self._generator(worker, direction))
+                for distance in (self.sigma, -self.sigma):
+                    self._theta.copy_(self._copy).add_(self._delta, alpha=distance)
+                    yield
+        finally:
+            self._theta.copy_(self._copy)
+
+    def _moves_in_place(self, worker: int) -> Generator[None, None, None]:
+        """The same with no copy. Each δ is drawn again for every move, and the way back is rounded."""
+        for direction in range(self.directions):
+            self._shift(worker, direction, offset := self.sigma)
+            try:
+                yield
+                offset = -self.sigma
+                self._shift(worker, direction, 2 * offset)
+                yield
+            finally:
+                self._shift(worker, direction, -offset)
+
+    def _shift(self, worker: int, direction: int, distance: float) -> None:
+        for name, delta in self._theta.noise(self._generator(worker, direction)):
+            self._theta.named[name].add_(delta, alpha=distance)
+
+    def _try_directions(self, batch: Batch) -> Tensor:
+        """Every worker's losses, by direction and sign."""
+        world, moves = self.world, self._moves_in_place if self.in_place else self._moves
+        losses = torch.zeros(world.members, self.directions, 2, dtype=torch.float64, device=self.root_device)
+        for k in range(world.members):
+            if k in batch.workers:
+                losses[k] = batch.losses(k, moves(k), 2 * self.directions).view(-1, 2)
+            elif self.in_place:
+                list(moves(k))  # so that all processes round alike
+        shown = {k: {"losses": row} for k, row in enumerate(losses)}
+        with world.exchange("losses", before={k: shown[k] for k in batch.workers}, after=shown):
+            world.sum("losses", losses)
+        world.warn_if(losses.isinf().any(), _LEFT_OUT)
+        self._search.forward_passes += losses.numel()
+        return losses
+
+    def _estimate(self, batch: Batch) -> tuple[Tensor, Vector] | None:
+        search, losses = self._search, self._try_directions(batch)
+        if self.prioritize and not self.keep_best:
+            self._lower(batch, losses.mean((1, 2)))
+        # Only a process whose workers all skipped has to ask the device whether the others did too.
+        if self.world.losses or not losses.isnan().all():
+            earlier = search.losses is not None and search.losses.shape == losses.shape
+            search.losses = _sum_of_known(search.losses, losses) if earlier else losses
+        if not batch.ends_step or search.losses is None:
+            return None
+        losses, search.losses = search.losses / batch.accumulation, None
+        coefficients = self._coefficients(losses.view(-1, 2))
+        if self.normalize and not coefficients.any():
+            return None
+        generators = [self._generator(*each) for each in product(range(self.world.members), range(self.directions))]
+        if self.in_place:
+            self._descend(generators, coefficients)
+            return None
+        estimate = self._copy.zero_()
+        for generator, coefficient in zip(generators, coefficients, strict=True):
+            estimate.add_(self._delta.normal_(generator), alpha=coefficient)
+        self._norm = estimate.norm()
+        return losses.nanmean(), estimate
+
+    def _coefficients(self, losses: Tensor) -> Tensor:
+        """Each direction's weight in the estimate, from its two losses. Zero where one of them is not finite."""
+        kept = losses.isfinite().all(1)
+        if self.top is not None:
+            kept &= torch.where(kept, losses.amin(1), torch.inf).argsort(stable=True).argsort() < self.top
+        count = kept.sum(dtype=losses.dtype).clamp(min=1)
+        scale: Tensor | float = 2 * self.sigma
+        if self.normalize:
+            # Measured from the lowest, so that equal losses have a deviation of exactly zero.
+            gaps = torch.where(kept[:, None], losses - torch.where(kept[:, None], losses, torch.inf).min(), 0)
+            deviations = torch.where(kept[:, None], gaps - gaps.sum() / (2 * count), 0)
+            scale = (deviations.square().sum() / (2 * count)).sqrt()
+            kept &= scale > 0
+        return torch.where(kept, (losses[:, 0] - losses[:, 1]) / (scale * count), 0)
+
+    def _descend(self, generators: Sequence[torch.Generator], coefficients: Tensor) -> None:
+        """A step of plain SGD along Σ coefficient·δ, one tensor at a time."""
+        weights, groups = self._theta.named, self.world.param_groups(frozen=False)
+        for name, group in groups.items():
+            weights[name].mul_(1 - group["lr"] * group["weight_decay"])
+        for generator, coefficient in zip(generators, coefficients, strict=True):
+            for name, delta in self._theta.noise(generator):
+                if group := groups.get(name, {}):
+                    weights[name].addcmul_(delta, coefficient * group["lr"], value=1 if group["maximize"] else -1)
+        # There is no estimate to measure, but in many dimensions the directions are orthogonal and of length √d.
+        self._norm = coefficients.norm() * sum(weight.numel() for weight in weights.values()) ** 0.5
 
     @override
-    def _closure(self, turns: list[Turn], boundary: bool) -> Callable[[], Tensor | None]:
-        return partial(self._search, turns, boundary)
+    def choose_batches(self, counts: Sequence[int], steps: int, done: int) -> np.ndarray:
+        search, shape = self._search, (len(counts), max(counts))
+        if search.lowest is None or search.lowest.shape != shape:
+            search.lowest = torch.full(shape, torch.inf, dtype=torch.float64, device=self.root_device)
+        if self.prioritize is None:
+            return super().choose_batches(counts, steps, done)
+        lowest, order = search.lowest.cpu().numpy(), []
+        if lowest.min() < 0:
+            raise ValueError(f"`prioritize` needs positive losses, and a batch had {lowest.min():.4g}. Add a constant.")
+        highest = lowest[np.isfinite(lowest)].max(initial=0) or 1
+        for worker, count in enumerate(counts):
+            chances = np.clip(lowest[worker, :count], 1e-12 * highest, highest)
+            random = self.world.numpy_generator("priority", worker, done)
+            order.append(random.choice(count, min(count, steps), replace=False, p=chances / chances.sum()))
+        return np.stack([np.resize(drawn, steps) for drawn in order])
 
-    def _search(self, turns: list[Turn], boundary: bool) -> Tensor | None:
-        run = self._run
-        run.stepper.calls.zero_grad(turns[0].index)
-        run.population.set_gradients({})
-        with passes.forward_only(run):
-            losses, scored = self._try_directions(turns)
-            if self.prioritize is not None and not self.keep_best and (table := self._table):
-                table.note(turns[0].index, losses.mean((1, 2)))
-            # Only a process whose workers all skipped has to ask the device whether the others did too.
-            if scored or not losses.isnan().all():
-                self._losses = losses if self._losses is None else _sum_of_known(self._losses, losses)
-            run.stepper.groups.unite(turns[0])
-            if not boundary or self._losses is None:
-                return None
-            losses, self._losses = self._losses / self._trainer.accumulate_grad_batches, None
-            coefficients = coefficients_of(losses.view(-1, 2), self.sigma, self.top, self.normalize)
-            if self.normalize and not coefficients.any():
-                return None
-            self._hand_over_estimate(coefficients)
-            return None if self.in_place else losses.nanmean()
+    def _lower(self, batch: Batch, losses: Tensor) -> Tensor:
+        """Take every worker's loss on its batch. Returns those batches' lowest losses before it."""
+        before = self._search.lowest.gather(1, batch.numbers[:, None])
+        self._search.lowest.scatter_(1, batch.numbers[:, None], torch.fmin(before, losses[:, None]))
+        return before[:, 0]
 
-    def _try_directions(self, turns: list[Turn]) -> tuple[Tensor, bool]:
-        """Every worker's losses by direction and sign, and whether any local step gave a loss."""
-        run, searcher = self._run, self._searcher()
-        workers, local = run.layout.workers, run.layout.local
-        losses = torch.zeros(workers, self.directions, 2, dtype=torch.float64, device=run.device)
-        others = [self._seeds(r) if self.in_place else [] for r in (range(local.start), range(local.stop, workers))]
-        scored = False
-        with searcher.searching(others[0], others[1], self.sigma):
-            for turn, sparing in run.stepper.each(turns, weights=False):
-                k = turn.worker.index
-                points = chain.from_iterable(searcher.both_signs(s, self.sigma) for s in self._seeds(range(k, k + 1)))
-                with sparing:
-                    scored |= passes.score(run, turn, points, losses[k].view(-1))
-        run.exchanges.before("losses", lambda: {k: {"losses": losses[k]} for k in local})
-        run.transport.sum(losses)
-        run.exchanges.after("losses", lambda: {k: {"losses": losses[k]} for k in range(workers)})
-        self._counts["forward_passes"] += losses.numel()
-        if self._overflowed is not None:
-            self._overflowed |= losses.isinf().any()
-        return losses, scored
-
-    def _hand_over_estimate(self, coefficients: Tensor) -> None:
-        run, searcher, population = self._run, self._searcher(), self._run.population
-        seeds = self._seeds(range(run.layout.workers))
-        if isinstance(searcher, InPlaceDirections):
-            groups = {n: g for n, g in population.param_groups().items() if population.weights.named[n].requires_grad}
-            searcher.descend(seeds, coefficients, groups)
-            # There is no estimate to measure, but in many dimensions the directions are orthogonal and of length √d.
-            self._norm = coefficients.norm() * sum(tensor.numel() for tensor in population.weights.tensors) ** 0.5
-            return
-        estimate = searcher.estimate(seeds, coefficients)
-        self._norm = torch.nn.utils.get_total_norm(estimate.tensors)
-        if (scale := run.stepper.loss_scale()) is not None:
-            torch._foreach_mul_(estimate.tensors, scale)
-        gradients = zip(population.weights.tensors, estimate.views, strict=True)
-        population.set_gradients({weight: gradient for weight, gradient in gradients if weight.requires_grad})
-        run.stepper.groups.sparsify()
-
-    def _beats_the_table(self, turns: list[Turn]) -> bool:
-        run, table = self._run, self._table
-        assert table is not None
-        losses = torch.zeros(run.layout.workers, dtype=torch.float64, device=run.device)
-        with passes.forward_only(run):
-            for turn in turns:
-                passes.score_again(run, turn, losses[turn.worker.index])
-        run.transport.sum(losses)
-        scored, lowest = ~losses.isnan(), table.note(turns[0].index, losses)
-        kept = bool(losses[scored].sum() < lowest[scored].sum())
-        for name, count in (("forward_passes", len(losses)), ("scored", 1), ("kept", kept)):
-            self._counts[name] += count
+    def _beats_lowest(self, batch: Batch) -> bool:
+        losses = torch.zeros(self.world.members, dtype=torch.float64, device=self.root_device)
+        for worker in batch.workers:
+            losses[worker] = batch.loss(worker)
+        scored, lowest = ~self.world.sum("scores", losses).isnan(), self._lower(batch, losses)
+        kept, search = bool(losses[scored].sum() < lowest[scored].sum()), self._search
+        search.forward_passes += len(losses)
+        search.scored, search.kept = search.scored + 1, search.kept + kept
         return kept
 
     @override
-    def _not_finite(self) -> list[int]:
-        if self._overflowed is not None and self._overflowed:  # asked here, where the device is waited for anyway
-            self._overflowed = None
-            rank_zero_warn("A direction gave a loss that is not finite, and was left out. A smaller `sigma` may help.")
-        return super()._not_finite()
+    def report_metrics(self) -> dict[str, Any]:
+        kept = self._search.kept / self._search.scored if self._search.scored else 1.0
+        return {"forward_passes": self._search.forward_passes, "estimate_norm": self._norm, "kept_fraction": kept}
 
     @override
-    def state_dict(self) -> dict[str, Any]:
-        return {"losses": self._losses, "counts": self._counts, "table": self._table and self._table.state_dict()}
+    def describe(self) -> list[str]:
+        passes = 2 * self.world.members * self.directions
+        return [f"a step: {passes:,} forward passes, and an all-reduce of their {8 * passes:,} bytes of losses"]
 
-    @override
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._counts = state["counts"]
-        if state["losses"] is not None and state["losses"].shape[1] == self.directions:
-            self._losses = state["losses"]
-        if state["table"] and self._table:
-            self._table.load_state_dict(state["table"])
 
-    @override
-    def _diagnostics(self) -> dict[str, Any]:
-        kept = self._counts["kept"] / self._counts["scored"] if self._counts["scored"] else 1.0
-        return {"forward_passes": self._counts["forward_passes"], "estimate_norm": self._norm, "kept_fraction": kept}
-
-    @override
-    def _copies(self) -> tuple[float, float]:
-        return 0, 0 if self.in_place else 2 + self.keep_best
-
-    @override
-    def _describe(self) -> list[str]:
-        directions = self._run.layout.workers * self.directions
-        precision = ", without autocast, whose rounding would drown them" * passes.autocasts(self._run)
-        return [
-            f"a step: {directions:,} direction{'s' * (directions > 1)}, {2 * directions:,} forward passes{precision}",
-            f"bytes per exchange: an all-reduce of {size_text(16 * directions)}, at every step",
-        ]
+def _sum_of_known(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, a + b))

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_dopt as dopt
+from tests.algorithms.own_rules import Choco, Restless, Scaffold
 from tests.engine.toys import Net, fit, samples
 
 WORKERS = 4
@@ -22,12 +23,12 @@ def _opposed_task():
 
 
 class Case:
-    """Calling it builds the strategy. `bitwise` says that no collective sums across processes."""
+    """Calling it builds the strategy. `tolerance` is what a sum across processes may round differently."""
 
-    def __init__(self, strategy, *, bitwise=False, **arguments):
+    def __init__(self, strategy, *, tolerance=1e-9, **arguments):
         self.strategy, self.arguments = strategy, arguments
-        self.tolerance = 0.0 if bitwise else 1e-9
-        self.in_rounds = strategy is dopt.FedAvg
+        self.tolerance = tolerance
+        self.in_rounds = issubclass(strategy, dopt.FedAvg)
         self.remembers = strategy in (dopt.GEM, dopt.AGEM)
 
     def __call__(self, **overrides):
@@ -39,7 +40,7 @@ _SERVER = partial(torch.optim.SGD, lr=1.0, momentum=0.5)
 
 CASES = {
     "allreduce": Case(dopt.AllReduceSGD),
-    "gossip": Case(dopt.DecentralizedSGD, topology="one_peer", permute=True, bitwise=True),
+    "gossip": Case(dopt.DecentralizedSGD, topology="one_peer", permute=True, tolerance=0.0),
     "gossip_groups": Case(dopt.DecentralizedSGD, topology=[[0.75, 0.25], [0.25, 0.75]], period=3, group_size=2),
     "local_sgd": Case(dopt.LocalSGD, period=3, delay=2),
     "diloco": Case(dopt.DiLoCo, period=2, warmup_steps=2, delay=1),
@@ -49,6 +50,13 @@ CASES = {
     "random_search": Case(dopt.RandomSearch, directions=2, sigma=0.05),
     "gem": Case(dopt.GEM, margin=0.1),
     "agem": Case(dopt.AGEM),
+    "gossip_bf16": Case(dopt.DecentralizedSGD, compression="bf16", tolerance=0.0),
+    # An all-reduce adds up in the wire's own format.
+    "allreduce_fp16": Case(dopt.AllReduceSGD, compression="fp16", tolerance=2e-3),
+    "local_sgd_fp16": Case(dopt.LocalSGD, period=3, delay=2, compression="fp16", tolerance=2e-3),
+    "own_gossip": Case(Choco, compression="bf16", tolerance=0.0),
+    "own_rounds": Case(Restless, group_size=2),
+    "own_federated": Case(Scaffold, workers_per_round=3),
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -27,7 +27,7 @@ def read_table():
 def test_the_table_and_the_suite_cover_every_strategy_and_feature():
     base, exported = lightning_dopt.WorkerStrategy, [getattr(lightning_dopt, name) for name in lightning_dopt.__all__]
     strategies = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, base)} - {base}
-    assert {case.strategy for case in CASES.values()} == strategies
+    assert {case.strategy for case in CASES.values()} >= strategies
     assert list(read_table()) == list(FEATURES)
     for row in read_table().values():
         assert set(row) == {kind.__name__ for kind in strategies} | {"Groups"}
@@ -54,7 +54,9 @@ def assert_refused(feature, strategy):
 @every_case
 @pytest.mark.parametrize("name", FEATURES)
 def test_a_feature_trains_or_is_refused_as_the_table_says(name, case):
-    cell = read_table()[name]["Groups" if "group_size" in case.arguments else case.strategy.__name__]
+    row = read_table()[name]
+    like = "FedAvg" if case.in_rounds else "DecentralizedSGD"  # for a user's rule
+    cell = row["Groups"] if "group_size" in case.arguments else row.get(case.strategy.__name__, row[like])
     if name == "Manual optimization" and "warmup_steps" in case.arguments:  # a warm-up is AllReduceSGD
         assert_refused(FEATURES[name], case())
         assert_trains(FEATURES[name], case(warmup_steps=0))

@@ -103,7 +103,7 @@ def test_gossip_resumes_exactly_with_a_model_on_its_way_in_mid_accumulation():
             return trained(Net(ADAM, noisy=True), strategy, accumulate_grad_batches=3, **options)
 
         unbroken = run(callbacks=[SaveAfterBatches(4)])
-        assert "sent" in torch.load("4.ckpt")["lightning_dopt"]["worker_states"][0]
+        assert "mixing" in torch.load("4.ckpt")["lightning_dopt"]["in_flight"]
         assert_same(run(resume="4.ckpt"), unbroken)
 
 

@@ -107,7 +107,10 @@ CASES = {
     ],
     "DiLoCo": [spec("DiLoCo", workers=2, period=2, outer_optimizer=SGD, partition="iid")],
     "ElasticAveraging": [spec("ElasticAveraging", workers=2, period=2, moving_rate=0.5, partition="replicate")],
-    "Parle": [spec("Parle", workers=2, period=2, gamma=0.1, rho=0.5, scoping=0.01, outer_lr=0.2, start_method="fork")],
+    "Parle": [
+        spec("Parle", workers=2, period=2, gamma=0.1, rho=0.5, scoping=0.01, outer_lr=0.2, start_method="fork"),
+        spec("RuleMonitor"),
+    ],
     "FedAvg": [
         spec(
             "FedAvg",

@@ -20,8 +20,8 @@ _FOREVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _SECONDS_BEFORE_NOTICE = 20
 
 
-class Meeting:
-    """The keys of one run."""
+class Rendezvous:
+    """One run's keys in the store."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
@@ -68,8 +68,8 @@ class StopVote:
     everyone stops at the highest. So a wish that all have at the same gate is granted at that gate.
     """
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._store, self._transport = meeting.store, meeting.transport
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._store, self._transport = rendezvous.store, rendezvous.transport
         self._lock = threading.Lock()
         self._next_gate = 0
         self._bid: int | None = None

@@ -2,6 +2,7 @@
 
 import io
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,11 +13,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_dopt._flat import standalone
+
 Ranks = tuple[int, ...]
 
 
 class PeerError(RuntimeError):
     """Another process failed, or did not answer in time."""
+
+
+def is_network_error(error: BaseException) -> bool:
+    """Collectives of Lightning's, torchmetrics' or the user's own fail with plain RuntimeErrors."""
+    if isinstance(error, PeerError) or not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, dist.DistError) or "gloo/" in str(error)
 
 
 @dataclass
@@ -62,6 +72,11 @@ class Transport:
     def alone(self, ranks: Ranks | None = None) -> bool:
         ranks = ranks or self.world
         return self.isolated or len(ranks) == 1 or self.rank not in ranks
+
+    def warn(self, message: str) -> None:
+        """Of something that all processes know, so that only process 0 needs to say it."""
+        if self.rank == 0:
+            warnings.warn(message, stacklevel=3)
 
     def failure(self, cause: object, peers: Sequence[int] = ()) -> PeerError:
         peers = peers or ([1 - self.rank] if self.size == 2 else [])
@@ -190,7 +205,6 @@ class Transport:
 
 
 def _packed(value: Any) -> bytes:
-    """A plain pickle would hold flat storage once for each view of it."""
     buffer = io.BytesIO()
-    torch.save(value, buffer)
+    torch.save(standalone(value), buffer)
     return buffer.getvalue()

@@ -19,7 +19,7 @@ from lightning_dopt.memory import EpisodicMemory
 def _own_copy(sample: Any) -> Any:
     """A sample is often a view of the whole data set, which a deep copy would take along."""
     try:
-        return _plain.decode(_plain.encode(sample, copy=False))
+        return _plain.decode(_plain.encode(sample, copy=False), trusted=True)
     except _plain.NotPlainError:
         return copy.deepcopy(sample)
 

@@ -11,9 +11,9 @@ from typing_extensions import override
 
 from lightning_dopt._engine.data.fetching import Ticket
 from lightning_dopt._engine.data.plans import Row, ShardPlan
+from lightning_dopt._engine.data.shards import shards_without
 from lightning_dopt._engine.data.sources import Context, IndexedSource, shard_plan
 from lightning_dopt._seeds import Stream, derive, numpy_generator
-from lightning_dopt.partitions import shards_without
 
 
 @dataclass
@@ -53,15 +53,9 @@ class RoundSource(IndexedSource):
     plan: ShardPlan
     round: Round
     batches: Iterator[Any]
+    next_round: Callable[[], Round]
 
-    def __init__(
-        self,
-        loader: Any,
-        context: Context,
-        partition: Any,
-        server_data: float | list[int] | None,
-        next_round: Callable[[], Round],
-    ) -> None:
+    def __init__(self, loader: Any, context: Context, partition: Any, server_data: float | list[int] | None) -> None:
         def withheld(dataset: Any) -> np.ndarray:
             return _withheld(server_data, len(dataset), context.seed)
 
@@ -69,8 +63,7 @@ class RoundSource(IndexedSource):
             return shards_without(withheld(dataset), partition, dataset, context.layout.workers, context.seed)
 
         super().__init__(loader, context, shard_plan(loader, shards, context, reorder=partition == "replicate"))
-        self.steps, self._next_round = 1, next_round
-        self.server_steps, self._server_plan = 0, None
+        self.steps, self.server_steps, self._server_plan = 1, 0, None
         if server_data is not None:
             if loader.drop_last and len(withheld(loader.dataset)) < loader.batch_size:
                 raise ValueError(
@@ -95,7 +88,7 @@ class RoundSource(IndexedSource):
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
-        self.round = self._next_round()
+        self.round = self.next_round()
         batches = self.fetcher.fetch(self._tickets(self.round))
         first = list(islice(batches, 1))
         self.batches = chain(first, batches)

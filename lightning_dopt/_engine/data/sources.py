@@ -23,9 +23,9 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data import plans
 from lightning_dopt._engine.data.fetching import Fetcher, Ticket
 from lightning_dopt._engine.data.plans import Batching, Draws, Plan, Row, length_of
+from lightning_dopt._engine.data.shards import shards_of
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._seeds import Stream, derive, numpy_generator
-from lightning_dopt.partitions import shards_of
 
 
 @dataclass(frozen=True)

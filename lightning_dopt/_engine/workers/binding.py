@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_dopt._flat import Schema, Vector
+from lightning_dopt._flat import Schema
+from lightning_dopt.vector import Vector
 
 Slot = tuple[dict[str, Any], str]
 

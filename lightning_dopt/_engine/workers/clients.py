@@ -1,44 +1,28 @@
 """Clients that take turns in one worker's storage, and sit out as records on the host."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dopt import arguments
+from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.workers.optimizers import copy_state
 from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records, on_host
-from lightning_dopt._flat import Vector
+from lightning_dopt._engine.workers.server import Server
 
 
-def entries_matching(module: nn.Module, patterns: Sequence[str], argument: str | None = None) -> set[str]:
-    """The entries that match under any of their names. With ``argument``, a pattern that matches none is refused."""
-    everything = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    matched = set()
-    for pattern in patterns:
-        found = {id(tensor) for name, tensor in everything if fnmatchcase(name, pattern)}
-        if not found and argument is not None:
-            names = [name for name, _ in everything]
-            hint = arguments.suggestion(pattern, names) or f" Its names begin {', '.join(names[:6])}."
-            raise ValueError(
-                f"The pattern {pattern!r} in `{argument}` matches nothing in the module's state_dict.{hint}"
-            )
-        matched |= found
-    return {name for name, tensor in everything if id(tensor) in matched}
-
-
-class Clients:
+class ClientStore:
     """``records`` has only the clients that have trained in this process and have something to remember."""
 
-    def __init__(self, population: Population, fresh_states: Mapping[Optimizer, dict]) -> None:
-        self._population, self._fresh_states = population, fresh_states
-        self.seat, self._seat_index = population.workers[0], population.workers[0].index
+    def __init__(self, population: Population, server: Server, fresh_states: Mapping[Optimizer, dict]) -> None:
+        self._population, self._server, self._fresh_states = population, server, fresh_states
+        [self._worker] = population.workers
+        self._idle_index = self._worker.index
         self._codec = Records(population)
         self._rebound: dict[str, set[Key]] = {"attributes": set(), "settings": set()}
         self.records: dict[int, Record] = {}
@@ -52,8 +36,10 @@ class Clients:
 
     def _edit(self, edits: Mapping[str, Tensor]) -> None:
         values = on_host(edits)
+        following = [name for name, store in self._population.stores.items() if store.kind in ("weights", "buffers")]
         for record in self.records.values():
-            for entries in self._entries(record):
+            state = record["replica"].get("state", {})
+            for entries in (*self._entries(record), *(state[name] for name in following if name in state)):
                 entries.update({name: values[name] for name in entries.keys() & values.keys()})
 
     def catch_up(self) -> None:
@@ -68,12 +54,13 @@ class Clients:
                 for key in stale:
                     values.pop(key, None)
 
-    def enter(self, client: int | None, weights: Vector, buffers: Vector) -> None:
-        """Give the seat to ``client``, or to nobody. It starts from the given model, but for what it remembers."""
-        population, worker, replica = self._population, self.seat, self.seat.replica
-        worker.index = self._seat_index if client is None else client
-        replica.weights.copy_(weights)
-        worker.buffers.copy_(buffers)
+    def load(self, client: int | None) -> None:
+        """Make ``client`` the active worker, or nobody. It starts as the server, but for what it remembers."""
+        population, worker, replica = self._population, self._worker, self._worker.replica
+        worker.index = self._idle_index if client is None else client
+        replica.weights.copy_(self._server.weights)
+        worker.buffers.copy_(self._server.buffers)
+        self._reset_declared_state()
         worker.attributes, worker.gradients, replica.written = {}, {}, {}
         optimizers = population.optimizers
         replica.scaler = optimizers.fresh_scaler()
@@ -86,24 +73,34 @@ class Clients:
             self._codec.into_replica(replica, self.records[client]["replica"])
         population.point(worker)
 
-    def rest(self, weights: Vector, buffers: Vector) -> None:
-        """Between rounds the seat holds the given model, and shows hooks the last client's attributes."""
-        attributes = self.seat.attributes
-        self.enter(None, weights, buffers)
-        self.seat.attributes = attributes
-        self._population.point(self.seat)
+    def _reset_declared_state(self) -> None:
+        for store in self._population.stores.values():
+            if not store.shared and store.kind != "scratch":
+                origin = {"weights": self._server.weights, "buffers": self._server.buffers}.get(store.kind)
+                store.rows[0].zero_() if origin is None else store.rows[0].copy_(origin)
+        for values in self._population.values.values():
+            if not values.shared:
+                values.reset(0)
 
-    def leave(self, personal: set[str], keeps_optimizer: bool) -> bool:
-        """Put away what the seated client remembers. Says whether there is any."""
-        worker, replica, codec = self.seat, self.seat.replica, self._codec
-        if not (personal or keeps_optimizer or worker.attributes or replica.scaler is not None):
+    def load_server(self) -> None:
+        """Between clients the module holds the server's model, and shows hooks the last client's attributes."""
+        attributes = self._worker.attributes
+        self.load(None)
+        self._worker.attributes = attributes
+        self._population.point(self._worker)
+
+    def save(self, personal: set[str], keeps_optimizer: bool) -> bool:
+        """Put away what the active client remembers. Says whether there is any."""
+        worker, replica, codec = self._worker, self._worker.replica, self._codec
+        declared = codec.of_stores(replica)
+        if not (personal or keeps_optimizer or worker.attributes or replica.scaler or any(declared.values())):
             return False
 
         def own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return on_host({name: tensor for name, tensor in tensors.items() if name in personal})
 
         state = {"weights": own(replica.weights.named), "written": own(replica.written), **codec.of_scaler(replica)}
-        state |= codec.of_optimizers(replica) if keeps_optimizer else {}
+        state |= declared | (codec.of_optimizers(replica) if keeps_optimizer else {})
         self.adopt(
             worker.index, {"buffers": own(worker.buffers.named), **codec.of_attributes(worker), "replica": state}
         )
@@ -143,5 +140,5 @@ class Clients:
                 value = entries.get(name, base)
                 change.add_(torch.where(value == base, 0, value - base), alpha=share_of(client) / total)
             change = change.to(tensor.device)
-            transport.sum(change)
+            Channel("consensus", transport).sum(change)
             tensor.copy_(base.to(tensor.device) + change)

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_dopt._engine.workers.overlay import Overlay
-from lightning_dopt._engine.workers.state import Replica
+from lightning_dopt._engine.workers.state import ReplicaState
 
 
 def copy_state(state: dict[Any, Any]) -> defaultdict[Any, Any]:
@@ -40,6 +41,17 @@ def settings_of(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> d
     return spaces
 
 
+def loss_scale(scaler_holder: Any, device: torch.device, optimizer: Optimizer | None = None) -> Tensor | None:
+    """The factor in the gradients under a gradient scaler: before unscaling, or after it for ``optimizer``.
+
+    A fused optimizer unscales by itself, so its gradients still hold the factor.
+    """
+    scaler = getattr(scaler_holder, "scaler", None)
+    if scaler is None or not (optimizer is None or getattr(optimizer, "_step_supports_amp_scaling", False)):
+        return None
+    return scaler.scale(torch.ones((), device=device))
+
+
 class Optimizers:
     def __init__(self, current: Callable[[], tuple[list[Optimizer], list[Any]]], scaler_holder: Any) -> None:
         self._current, self._holder = current, scaler_holder
@@ -52,7 +64,7 @@ class Optimizers:
     def fresh_scaler(self) -> Any:
         return copy.deepcopy(self._scaler)
 
-    def share(self, replicas: list[Replica]) -> None:
+    def share(self, replicas: list[ReplicaState]) -> None:
         """Give every replica what was done to the optimizers outside a step. The first replica is showing."""
         owners = [replica.settings for replica in replicas]
         self.settings.share(owners)
@@ -73,7 +85,7 @@ class Optimizers:
                         optimizer.state if replica is replicas[0] else copy_state(optimizer.state)
                     )
 
-    def _separate_group_tensors(self, replicas: list[Replica]) -> None:
+    def _separate_group_tensors(self, replicas: list[ReplicaState]) -> None:
         """Some optimizers count steps in a tensor in ``param_groups``, in place. Schedulers own the rates."""
         for name, space in self.settings.spaces.items():
             for entry, value in space.items() if name.startswith("group") else ():
@@ -83,7 +95,7 @@ class Optimizers:
                         replica.settings[name, entry] = value.clone()
         self.settings.show(replicas[0].settings)
 
-    def show(self, replica: Replica) -> None:
+    def show(self, replica: ReplicaState) -> None:
         self.settings.show(replica.settings)
         for i, optimizer in enumerate(self.all):
             if optimizer.state is not replica.states[optimizer] and "state" in vars(optimizer):
@@ -92,7 +104,7 @@ class Optimizers:
         if self._scaler is not None:
             self._holder.scaler = replica.scaler
 
-    def capture(self, replica: Replica) -> None:
+    def capture(self, replica: ReplicaState) -> None:
         self.settings.capture(replica.settings)
         replica.states.update((optimizer, optimizer.state) for optimizer in self.all)
         self._filled = {optimizer for optimizer in self.all if optimizer.state}

@@ -1,4 +1,4 @@
-"""An optimizer that steps a shared model: DiLoCo's outer one, FedAvg's server."""
+"""An optimizer that steps a shared model, such as DiLoCo's outer one and that of FedAvg's server."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -7,11 +7,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_dopt import _plain
-from lightning_dopt._flat import Vector
+from lightning_dopt.vector import Vector
 
 
 class OuterOptimizer:
-    """Without ``factory`` it is SGD at rate 1. It sees the model tensor by tensor, as layer-wise optimizers need."""
+    """Steps a shared vector. ``world.optimizer`` declares one, and its state is saved.
+
+    It sees the model tensor by tensor, as layer-wise optimizers need.
+    """
 
     def __init__(self, factory: Callable[..., Optimizer] | None, model: Vector) -> None:
         self._factory, self._model = factory, model
@@ -44,17 +47,17 @@ class OuterOptimizer:
             optimizer.step()
             optimizer.zero_grad()
 
-    def state_dict(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         if self._optimizer is None:
             return {}
         names = {parameter: name for name, parameter in self._parameters.items()}
         groups = [[names.get(p) for p in group["params"]] for group in self._optimizer.param_groups]
         return {"groups": groups, "optimizer": _plain.encode(self._optimizer.state_dict())}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
         if state and self._factory is not None:
             groups = [[name for name in group if name in self._model.named] for group in state["groups"]]
             if groups == state["groups"]:
                 for group in groups:
                     optimizer = self._bind(group)
-                optimizer.load_state_dict(_plain.decode(state["optimizer"]))
+                optimizer.load_state_dict(_plain.decode(state["optimizer"], trusted=True))

@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,25 +17,16 @@ from lightning_dopt._engine.workers.binding import Binding, scan_buffers
 from lightning_dopt._engine.workers.frozen import Frozen, same
 from lightning_dopt._engine.workers.optimizers import Optimizers, copy_state
 from lightning_dopt._engine.workers.overlay import Key, Overlay
-from lightning_dopt._engine.workers.state import Replica, Worker
-from lightning_dopt._flat import LooseVector, Vector
-
-T = TypeVar("T")
-Kind = Literal["weights", "buffers", "momentum", "correction"]
-"""What an algorithm's vector is like. "weights" and "buffers" start as the model's and follow edits to it.
-"momentum" starts at zero. So does "correction", which an edit to its entry cancels."""
-
-
-@dataclass
-class Store:
-    """An algorithm's vectors under one name: one for each replica, or one for all under None."""
-
-    kind: Kind
-    vectors: dict[Replica | None, Vector]
+from lightning_dopt._engine.workers.state import PerWorker, ReplicaState, WorkerState
+from lightning_dopt._engine.workers.stores import Kind, Store, ValueStore, migrate, move, stacked
+from lightning_dopt.vector import Vector
 
 
 class Population:
-    """One worker is ``active``: the module, its optimizers and its scaler are that worker's."""
+    """One worker is ``active``: the module, its optimizers and its scaler are that worker's.
+
+    With ``loose``, all workers share one set of weights for good, which stay in the module's own tensors.
+    """
 
     def __init__(
         self,
@@ -47,30 +40,38 @@ class Population:
         loose: bool,
     ) -> None:
         self.module, self.optimizers, self.layout, self.device = module, optimizers, layout, device
-        self.attributes, self.frozen = Overlay(unwatched), Frozen()
+        self.attributes, self.frozen, self.loose = Overlay(unwatched), Frozen(), loose
         self.stores: dict[str, Store] = {}
-        self._cache: dict[str, Any] = {}
-        self.before_restructuring: list[Callable[[], None]] = []
+        self.values: dict[str, ValueStore] = {}
+        self._kinds: WeakKeyDictionary[Vector, Kind] = WeakKeyDictionary()
+        self.around_changes: list[Callable[[], AbstractContextManager[None]]] = []
+        """Entered around an edit to the model, a change of its structure and a change of the groups."""
         self.on_edit: list[Callable[[Mapping[str, Tensor]], None]] = []
         self.weights = self.buffers = Binding({}, device)
-        self.workers: list[Worker] = []
-        self.replicas: list[Replica] = []
+        self.workers: list[WorkerState] = []
+        self.replicas: list[ReplicaState] = []
 
         self.weights, self.buffers = self._scan(trained)
         self._watch_module()
-        for index in layout.local:
-            if not self.replicas or index % layout.group_size == 0:
-                schema, values = self.weights.schema, self.weights.named
-                weights = LooseVector(schema, values) if loose else Vector(schema).load(values)
-                self.replicas.append(self._replica(index, weights))
-                self.replicas[-1].scaler = optimizers.fresh_scaler()
-            self.workers.append(Worker(index, self.replicas[-1], Vector(self.buffers.schema).load(self.buffers.named)))
-            self.replicas[-1].members.append(self.workers[-1])
+        self.replicas = self._new_replicas()
+        for replica in self.replicas:
+            replica.weights.load({} if loose else self.weights.named)
+            replica.scaler = optimizers.fresh_scaler()
+        for index, buffers in zip(layout.local, stacked(self.buffers.schema, len(layout.local)), strict=True):
+            self.workers.append(WorkerState(index, self._replica_of(index), buffers.load(self.buffers.named)))
+            self.workers[-1].replica.members.append(self.workers[-1])
         optimizers.share(self.replicas)
         self.point(self.workers[0])
 
-    def _replica(self, worker: int, weights: Vector) -> Replica:
-        return Replica(worker // self.layout.group_size, weights, leads=worker % self.layout.group_size == 0)
+    def _new_replicas(self) -> list[ReplicaState]:
+        local, size = self.layout.local, self.layout.group_size
+        groups = range(local[0] // size, local[-1] // size + 1)
+        rows = [Vector(self.weights.named)] if self.loose else stacked(self.weights.schema, len(groups))
+        self._kinds.update(dict.fromkeys(rows, "weights"))
+        return [ReplicaState(group, row, rows[row], leads=group * size in local) for row, group in enumerate(groups)]
+
+    def _replica_of(self, worker: int) -> ReplicaState:
+        return self.replicas[worker // self.layout.group_size - self.replicas[0].index]
 
     def _scan(self, trained: Collection[str] = ()) -> tuple[Binding, Binding]:
         # A weight that has been trained differs between workers, so it stays theirs if it is frozen again.
@@ -98,7 +99,7 @@ class Population:
                     spaces[f"{name}:buffers"] = module._buffers
         self.attributes.watch(spaces, [worker.attributes for worker in self.workers])
 
-    def point(self, worker: Worker) -> None:
+    def point(self, worker: WorkerState) -> None:
         """Make ``worker`` active, without asking what the module did before."""
         self.active = worker
         self.weights.point(worker.replica.weights)
@@ -125,7 +126,7 @@ class Population:
         self.buffers.reclaim(self.active.buffers)
         self.frozen.capture(self.active.replica.written)
 
-    def switch(self, worker: Worker) -> None:
+    def switch(self, worker: WorkerState) -> None:
         if worker is not self.active:
             self.collect()
             self.point(worker)
@@ -167,35 +168,46 @@ class Population:
         self.frozen.show(replica.written)
         self.optimizers.settings.show(replica.settings)
 
-    def store(self, name: str, kind: Kind, shared: bool) -> Store:
-        """Vectors that are saved with the workers and follow the model's changes."""
-        if name in self.stores:
-            raise ValueError(f"The algorithm has a state named {name!r} already.")
-        vectors: dict[Replica | None, Vector] = {}
-        for replica in self.replicas[:1] if shared else self.replicas:
-            like = replica.buffers if kind == "buffers" else replica.weights
-            vectors[None if shared else replica] = (
-                like.clone() if kind in ("weights", "buffers") else Vector(like.schema)
-            )
-        self.stores[name] = Store(kind, vectors)
-        return self.stores[name]
+    def _require_new(self, name: str) -> None:
+        if name in self.stores or name in self.values:
+            raise ValueError(f"The rule has a state named {name!r} already.")
 
-    def cached(self, name: str, build: Callable[[], T]) -> T:
-        """Working storage, built again when the model's structure or the groups change."""
-        if name not in self._cache:
-            self._cache[name] = build()
-        return self._cache[name]
+    def declare(self, name: str, kind: Kind, shared: bool) -> PerWorker[Vector]:
+        """Vectors that are saved with the workers and follow the model's changes: one, or one for each replica."""
+        self._require_new(name)
+        self.stores[name] = Store(kind, shared, PerWorker(self._new_rows(kind, shared)))
+        return self.stores[name].rows
+
+    def _new_rows(self, kind: Kind, shared: bool) -> list[Vector]:
+        binding = self.buffers if kind == "buffers" else self.weights
+        rows = stacked(binding.schema, 1 if shared else len(self.replicas))
+        for row, replica in zip(rows, self.replicas, strict=False):
+            self._kinds[row] = kind
+            if kind in ("weights", "buffers"):
+                row.copy_(replica.buffers if kind == "buffers" else replica.weights)
+        return rows
+
+    def declare_values(self, name: str, defaults: dict[str, Any], shared: bool) -> PerWorker[SimpleNamespace]:
+        """As :meth:`declare`, for plain values."""
+        self._require_new(name)
+        rows = [SimpleNamespace(**copy.deepcopy(defaults)) for _ in range(1 if shared else len(self.replicas))]
+        self.values[name] = ValueStore(defaults, shared, PerWorker(rows))
+        return self.values[name].rows
+
+    def kind_of(self, vector: Vector) -> Kind | None:
+        """What a worker's weights or a declared state are like. Of any other vector nothing is known."""
+        kind = self._kinds.get(vector)
+        return None if kind == "scratch" else kind
 
     def param_groups(self) -> dict[str, dict[str, Any]]:
         """For each weight that an optimizer steps, its group of settings."""
         groups = {p: group for each in self.optimizers.all for group in each.param_groups for p in group["params"]}
         return {name: groups[p] for name, p in self.weights.named.items() if p in groups}
 
-    def _vectors(self) -> Iterator[tuple[Kind, Vector]]:
-        yield from (("weights", replica.weights) for replica in self.replicas)
-        yield from (("buffers", worker.buffers) for worker in self.workers)
-        for store in self.stores.values():
-            yield from ((store.kind, vector) for vector in store.vectors.values())
+    def _all_rows(self) -> Iterator[tuple[Kind, list[Vector]]]:
+        yield "weights", [replica.weights for replica in self.replicas]
+        yield "buffers", [worker.buffers for worker in self.workers]
+        yield from ((store.kind, store.rows) for store in self.stores.values())
 
     def edits(self, reference: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The module's entries that differ from ``reference``, or are new. A renamed one is the same entry."""
@@ -211,42 +223,57 @@ class Population:
                 edits[name] = self.frozen.parameters[name].data
         return edits
 
+    @contextmanager
+    def _changing(self, needed: bool = True) -> Iterator[None]:
+        with ExitStack() as stack:
+            for around in self.around_changes if needed else ():
+                stack.enter_context(around())
+            yield
+
     def restructure(self, edits: Mapping[str, Tensor]) -> None:
         """Follow the module's structure as it is now, set ``edits`` for every worker, and point at the first."""
         weights, buffers = self._scan()
         pairs = ((self.weights, weights), (self.buffers, buffers))
         moved = any(old.schema.entries != new.schema.entries for old, new in pairs)
-        if moved or edits:
-            for settle in self.before_restructuring:
-                settle()
-        if moved:
-            self._cache.clear()
-            sources = {id(new): old.sources_of(new) for old, new in pairs}
-            owners = {id(replica.weights): replica for replica in self.replicas}
-            for kind, vector in self._vectors():
-                new = buffers if kind == "buffers" else weights
-                values = dict(new.named) if kind in ("weights", "buffers") else {}
-                if id(vector) in owners:  # a weight unfrozen in mid-step has been stepped already
-                    written = self.frozen.originals | owners[id(vector)].written
-                    values |= {name: value for name, value in written.items() if name in values}
-                vector.migrate(new.schema, values | {name: vector.named[old] for name, old in sources[id(new)].items()})
-        else:
-            weights.schema, buffers.schema = self.weights.schema, self.buffers.schema
-        self.weights, self.buffers = weights, buffers
-        self._watch_module()
-        for replica in self.replicas:
-            replica.written = {name: value for name, value in replica.written.items() if name in self.frozen.originals}
-        if edits:
-            self._apply(edits)
+        with self._changing(moved or bool(edits)):
+            if moved:
+                self._migrate(weights, buffers)
+            else:
+                weights.schema, buffers.schema = self.weights.schema, self.buffers.schema
+            self.weights, self.buffers = weights, buffers
+            self._watch_module()
+            for replica in self.replicas:
+                replica.written = {name: t for name, t in replica.written.items() if name in self.frozen.originals}
+            if edits:
+                self._apply(edits)
         self.point(self.workers[0])
 
+    def _migrate(self, weights: Binding, buffers: Binding) -> None:
+        sources = {weights: self.weights.sources_of(weights), buffers: self.buffers.sources_of(buffers)}
+        owners = {replica.weights: replica for replica in self.replicas}
+
+        def values_of(vector: Vector, kind: Kind, new: Binding) -> dict[str, Tensor]:
+            values = dict(new.named) if kind in ("weights", "buffers") else {}
+            if vector in owners:  # a weight unfrozen in mid-step has been stepped already
+                written = self.frozen.originals | owners[vector].written
+                values |= {name: value for name, value in written.items() if name in values}
+            return values | {name: vector.named[old] for name, old in sources[new].items()}
+
+        for kind, rows in self._all_rows():
+            new = buffers if kind == "buffers" else weights
+            values = [values_of(row, kind, new) for row in rows]
+            if self.loose and rows[0] in owners:
+                move(rows[0], Vector(values[0]))
+            else:
+                migrate(rows, new.schema, values)
+
     def _apply(self, edits: Mapping[str, Tensor]) -> None:
-        for kind, vector in self._vectors():
-            if kind == "correction":
-                for name in edits.keys() & vector.named.keys():
-                    vector.named[name].zero_()
-            elif kind != "momentum":
-                vector.load(edits)
+        for kind, rows in self._all_rows():
+            for row in rows:
+                if kind in ("weights", "buffers"):
+                    row.load(edits)
+                for name in edits.keys() & row.named.keys() if kind == "change" else ():
+                    row.named[name].zero_()
         for name in edits.keys() & self.frozen.originals.keys():
             self.frozen.originals[name] = edits[name].clone()
             for replica in self.replicas:
@@ -255,21 +282,34 @@ class Population:
             listener(edits)
 
     def regroup(self, group_size: int) -> None:
-        """Split the groups into smaller ones, which go on from their weights and optimizer state."""
-        self.layout, self.replicas = replace(self.layout, group_size=group_size), []
-        self.stores.clear()
-        self._cache.clear()
-        for worker in self.workers:
-            if not self.replicas or worker.index % group_size == 0:
-                old, new = worker.replica, self._replica(worker.index, worker.replica.weights.clone())
+        """Split the one group into smaller ones, which go on from its weights, optimizer state and declared state.
+
+        State like the weights or the buffers starts again from them, as it would in a run that began here.
+        """
+        with self._changing():
+            [old], self.layout = self.replicas, replace(self.layout, group_size=group_size)
+            self.replicas = self._new_replicas()
+            for new in self.replicas:
+                new.weights.copy_(old.weights)
                 new.written = {name: value.clone() for name, value in old.written.items()}
                 new.states = {optimizer: copy_state(state) for optimizer, state in old.states.items()}
                 new.settings = {k: v.clone() if isinstance(v, Tensor) else v for k, v in old.settings.items()}
                 new.scaler = copy.deepcopy(old.scaler)
-                self.replicas.append(new)
-            worker.replica, worker.gradients = self.replicas[-1], {}
-            self.replicas[-1].members.append(worker)
+            for worker in self.workers:
+                worker.replica, worker.gradients = self._replica_of(worker.index), {}
+                worker.replica.members.append(worker)
+            self._regroup_stores()
         self.point(self.workers[0])
+
+    def _regroup_stores(self) -> None:
+        for store in self.stores.values():
+            first, *others = self._new_rows(store.kind, store.shared)
+            for row in () if store.kind in ("weights", "buffers") else (first, *others):
+                row.copy_(store.rows[0])
+            move(store.rows[0], first)
+            store.rows.extend(others)
+        for values in self.values.values():
+            values.rows.extend(copy.deepcopy(values.rows[0]) for _ in ([] if values.shared else self.replicas[1:]))
 
     def not_finite(self) -> list[int]:
         """The local workers whose weights are not finite. It waits for the device."""

@@ -9,8 +9,7 @@ from torch import Tensor
 from lightning_dopt import _plain
 from lightning_dopt._engine.workers.overlay import ABSENT, Overlay, Values
 from lightning_dopt._engine.workers.population import Population
-from lightning_dopt._engine.workers.state import Replica, Worker
-from lightning_dopt._flat import LooseVector
+from lightning_dopt._engine.workers.state import ReplicaState, WorkerState
 
 Record = dict[str, Any]
 
@@ -31,6 +30,10 @@ class Records:
     def _encode(self, value: Any) -> Any:
         return _plain.encode(value, self._device, self._copy)
 
+    def _decode(self, value: Any) -> Any:
+        """A checkpoint's classes are checked as it is read."""
+        return _plain.decode(value, self._device, trusted=True)
+
     def _values(self, values: Values) -> Record:
         """Each value in a list of one, or of none where the entry was deleted."""
         record: dict[Any, Any] = {}
@@ -46,10 +49,10 @@ class Records:
         return record
 
     def _read_values(self, record: Mapping[Any, Any], overlay: Overlay) -> Values:
-        values = {key: _plain.decode(box[0], self._device) if box else ABSENT for key, box in record.items()}
+        values = {key: self._decode(box[0]) if box else ABSENT for key, box in record.items()}
         return {key: value for key, value in values.items() if key[0] in overlay.spaces}
 
-    def of_worker(self, worker: Worker, gradients: bool) -> Record:
+    def of_worker(self, worker: WorkerState, gradients: bool) -> Record:
         pending = {self._names[p]: gradient for p, gradient in worker.gradients.items()} if gradients else {}
         return {
             "buffers": on_host(worker.buffers.named, self._copy),
@@ -57,41 +60,40 @@ class Records:
             "gradients": on_host(pending, self._copy),
         }
 
-    def into_worker(self, worker: Worker, record: Record) -> None:
+    def into_worker(self, worker: WorkerState, record: Record) -> None:
         population = self._population
         worker.buffers.load(record.get("buffers", {}))
         worker.attributes = population.attributes.adopt(self._read_values(record["attributes"], population.attributes))
-        gradients = _plain.decode(record.get("gradients", {}), self._device)
+        gradients = self._decode(record.get("gradients", {}))
         worker.gradients = {population.parameters[name]: gradient for name, gradient in gradients.items()}
 
-    def of_optimizers(self, replica: Replica) -> Record:
+    def of_optimizers(self, replica: ReplicaState) -> Record:
         states = [
             {self._names.get(key, (key,)): self._encode(state) for key, state in replica.states[optimizer].items()}
             for optimizer in self._population.optimizers.all
         ]
         return {"optimizers": states, "settings": self._values(replica.settings)}
 
-    def of_scaler(self, replica: Replica) -> Record:
+    def of_scaler(self, replica: ReplicaState) -> Record:
         return {"scaler": replica.scaler.state_dict() if replica.scaler is not None else {}}
 
-    def of_attributes(self, worker: Worker) -> Record:
+    def of_attributes(self, worker: WorkerState) -> Record:
         return {"attributes": self._values(worker.attributes)}
 
-    def of_replica(self, replica: Replica) -> Record:
-        # Loose weights are every worker's, and so are in the checkpoint's state_dict.
-        weights = {} if isinstance(replica.weights, LooseVector) else on_host(replica.weights.named, self._copy)
-        tensors = {"weights": weights, "written": on_host(replica.written, self._copy)}
+    def of_replica(self, replica: ReplicaState, weights: bool) -> Record:
+        own = replica.weights.named if weights else {}
+        tensors = {"weights": on_host(own, self._copy), "written": on_host(replica.written, self._copy)}
         return tensors | self.of_optimizers(replica) | self.of_scaler(replica) | self.of_stores(replica)
 
-    def into_replica(self, replica: Replica, record: Record) -> None:
+    def into_replica(self, replica: ReplicaState, record: Record) -> None:
         population, optimizers = self._population, self._population.optimizers
         replica.weights.load(record.get("weights", {}))
-        replica.written = _plain.decode(record["written"], self._device)
+        replica.written = self._decode(record["written"])
         for name in replica.written:
             population.frozen.originals.setdefault(name, population.frozen.parameters[name].data)
         for optimizer, states in zip(optimizers.all, record.get("optimizers", ()), strict=False):
             keys = [key[0] if isinstance(key, tuple) else population.parameters[key] for key in states]
-            values = _plain.decode(list(states.values()), self._device)
+            values = self._decode(list(states.values()))
             replica.states[optimizer] = defaultdict(dict, zip(keys, values, strict=True))
         if "settings" in record:
             replica.settings = optimizers.settings.adopt(self._read_values(record["settings"], optimizers.settings))
@@ -99,14 +101,27 @@ class Records:
             replica.scaler.load_state_dict(record["scaler"])
         self.into_stores(replica, record)
 
-    def of_stores(self, owner: Replica | None) -> Record:
-        vectors = {name: store.vectors.get(owner) for name, store in self._population.stores.items()}
-        return {"state": {name: on_host(vector.named, self._copy) for name, vector in vectors.items() if vector}}
+    def _rows(self, stores: Mapping[str, Any], owner: ReplicaState | None) -> dict[str, Any]:
+        """The declared state of a replica, or that of all under None."""
+        row = 0 if owner is None else owner.row
+        return {name: store.rows[row] for name, store in stores.items() if store.shared == (owner is None)}
 
-    def into_stores(self, owner: Replica | None, record: Record) -> None:
-        for name, store in self._population.stores.items():
-            if owner in store.vectors:
-                store.vectors[owner].load(record.get("state", {}).get(name, {}))
+    def of_stores(self, owner: ReplicaState | None) -> Record:
+        saved = {name: store for name, store in self._population.stores.items() if store.kind != "scratch"}
+        state = {name: on_host(vector.named, self._copy) for name, vector in self._rows(saved, owner).items()}
+        values = {}
+        for name, namespace in self._rows(self._population.values, owner).items():
+            try:
+                values[name] = self._encode(vars(namespace))
+            except _plain.NotPlainError as error:
+                raise TypeError(f"The rule's state {name!r} can't be saved: {error}.") from None
+        return {"state": state, "values": values}
+
+    def into_stores(self, owner: ReplicaState | None, record: Record) -> None:
+        for name, vector in self._rows(self._population.stores, owner).items():
+            vector.load(record.get("state", {}).get(name, {}))
+        for name, namespace in self._rows(self._population.values, owner).items():
+            vars(namespace).update(self._decode(record.get("values", {}).get(name, {})))
 
     def of_common(self) -> Record:
         """Numbers and tensors that hooks have set for all workers. Objects, such as data sets, are left alone."""

@@ -1,12 +1,15 @@
 """Undoing a forward pass."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_dopt._engine.host import Host
+from lightning_dopt._engine.workers.optimizers import settings_of
 from lightning_dopt._engine.workers.overlay import rebound
 
 
@@ -35,3 +38,15 @@ class Snapshot:
             torch._foreach_copy_(self._tensors, self._values)
         for state, items in self._lists:
             state[:] = items
+
+
+@contextmanager
+def rehearsal(host: Host) -> Iterator[Snapshot]:
+    """Nothing is logged in here, and the module's buffers, attributes and metrics are put back afterwards."""
+    settings = {} if host.automatic else settings_of(*host.optimizers_and_schedulers())
+    with host.muted():
+        snapshot = Snapshot(host.module, settings.values())
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()

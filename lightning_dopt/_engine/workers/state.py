@@ -2,26 +2,72 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dopt._engine.workers.overlay import Values
-from lightning_dopt._flat import Vector
+from lightning_dopt.vector import Vector
+
+T = TypeVar("T")
+
+
+class Worker:
+    """A worker as a rule sees it. With ``group_size`` it stands for a whole group, which has one set of weights.
+
+    Attributes:
+        index: Its number, from 0 to ``world.size - 1``. A federated rule's server has the number ``world.size``.
+        leads: False in the further processes of a group that spans several. Count it only where this is True.
+    """
+
+    __slots__ = ("_buffers", "_row", "_weights", "index", "leads")
+
+    def __init__(self, index: int, weights: Vector, buffers: Vector, leads: bool = True, row: int = 0) -> None:
+        self.index, self._weights, self._buffers, self.leads, self._row = index, weights, buffers, leads, row
+
+    @property
+    def weights(self) -> Vector:
+        """Its trainable weights. Assigning to them copies the values in."""
+        return self._weights
+
+    @weights.setter
+    def weights(self, values: Vector) -> None:
+        self._weights.copy_(values)
+
+    @property
+    def buffers(self) -> Vector:
+        """Its buffers, such as BatchNorm's statistics."""
+        return self._buffers
+
+    def __repr__(self) -> str:
+        return f"Worker({self.index})"
+
+
+class PerWorker(list[T]):
+    """A list with an item for each of ``world.workers``, in their order. ``items[worker]`` is that worker's."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key._row if isinstance(key, Worker) else key)
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        """A vector is copied, so that the state is never also some other vector."""
+        if item is not self[key]:
+            row = key._row if isinstance(key, Worker) else key
+            own: Any = item.clone() if isinstance(item, Vector) else item
+            super().__setitem__(row, own)
 
 
 @dataclass(eq=False)
-class Replica:
-    """One set of weights with its optimizer state: a worker's, or with ``group_size`` a group's.
-
-    Algorithms read ``index`` and change ``weights`` in place.
-    """
+class ReplicaState:
+    """One set of weights with its optimizer state: a worker's, or with ``group_size`` a group's."""
 
     index: int
+    row: int
+    """Its place among this process's."""
     weights: Vector
     leads: bool = True
-    members: list["Worker"] = field(default_factory=list)
+    members: list["WorkerState"] = field(default_factory=list)
     written: dict[str, Tensor] = field(default_factory=dict)
     states: dict[Optimizer, defaultdict[Any, Any]] = field(default_factory=dict)
     settings: Values = field(default_factory=dict)
@@ -32,11 +78,14 @@ class Replica:
         """A group's buffers are its first worker's, as under DDP."""
         return self.members[0].buffers
 
+    def as_worker(self) -> Worker:
+        return Worker(self.index, self.weights, self.buffers, self.leads, self.row)
+
 
 @dataclass(eq=False)
-class Worker:
+class WorkerState:
     index: int
-    replica: Replica = field(repr=False)
+    replica: ReplicaState = field(repr=False)
     buffers: Vector
     attributes: Values = field(default_factory=dict)
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""What workers exchange: means, gathers, neighbours' models and gradients, and the callbacks around them."""

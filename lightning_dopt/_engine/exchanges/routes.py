@@ -1,0 +1,58 @@
+"""Who takes from whom in one exchange with neighbours."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._seeds import Seeds, Stream
+from lightning_dopt.topologies import Topology
+
+
+@dataclass
+class Routes:
+    """One mixing matrix, as this process sees it."""
+
+    takes: dict[int, list[tuple[int, float]]]
+    """For each group led here, the others that it takes from with their weights, in ascending order."""
+    sends: dict[int, list[int]]
+    """For each peer process, the groups that go to it."""
+    receives: dict[int, list[int]]
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array, layout: Layout, labels: np.ndarray | None = None) -> "Routes":
+        edges = matrix.tocoo()
+        takers, givers = (edges.row, edges.col) if labels is None else (labels[edges.row], labels[edges.col])
+        takes: dict[int, list[tuple[int, float]]] = {}
+        sends: dict[int, set[int]] = {}
+        receives: dict[int, set[int]] = {}
+        for taker, giver, weight in sorted(zip(takers.tolist(), givers.tolist(), edges.data.tolist(), strict=True)):
+            if taker == giver or weight == 0:
+                continue
+            target, source = layout.leader_of(taker), layout.leader_of(giver)
+            if target == layout.rank:
+                takes.setdefault(taker, []).append((giver, weight))
+                if source != target:
+                    receives.setdefault(source, set()).add(giver)
+            elif source == layout.rank:
+                sends.setdefault(target, set()).add(giver)
+        return cls(takes, *({peer: sorted(groups) for peer, groups in side.items()} for side in (sends, receives)))
+
+
+class Router:
+    """The routes of a topology's exchanges. Those that are known to repeat are kept."""
+
+    def __init__(self, topology: Topology, permute: bool, seeds: Seeds) -> None:
+        self.topology, self.permute, self._seeds = topology, permute, seeds
+        self._known: dict[tuple[Layout, int], Routes] = {}
+
+    def routes(self, layout: Layout, exchange: int) -> Routes:
+        cycle = self.topology._known_cycle(layout.groups)
+        if self.permute or cycle is None:
+            random = np.random.default_rng(self._seeds.of(Stream.PERMUTATION, exchange))
+            labels = random.permutation(layout.groups) if self.permute else None
+            return Routes.of(self.topology._sparse(layout.groups, exchange), layout, labels)
+        if (layout, exchange % cycle) not in self._known:
+            self._known[layout, exchange % cycle] = Routes.of(self.topology._sparse(layout.groups, exchange), layout)
+        return self._known[layout, exchange % cycle]

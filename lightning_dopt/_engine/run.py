@@ -1,0 +1,244 @@
+"""One run: the engine's parts put together, and the calls that a training loop makes on them."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_dopt._engine.budget import Budget
+from lightning_dopt._engine.comm.agreement import Rendezvous
+from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.feed import Feed, Loaders
+from lightning_dopt._engine.data.plans import Row
+from lightning_dopt._engine.data.rounds import Round, RoundSource
+from lightning_dopt._engine.exchanges.handle import Handles
+from lightning_dopt._engine.exchanges.scope import Listener, Scopes
+from lightning_dopt._engine.health import Health
+from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.position import Position
+from lightning_dopt._engine.replay import Replay
+from lightning_dopt._engine.rule import Rule, has_one_model, layout_at
+from lightning_dopt._engine.steps.batch import Batch
+from lightning_dopt._engine.steps.federation import Federation
+from lightning_dopt._engine.steps.forward import Forward
+from lightning_dopt._engine.steps.gradients import Gradients
+from lightning_dopt._engine.steps.groups import Groups
+from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.steps.updates import EndEpoch, Updates
+from lightning_dopt._engine.view import View
+from lightning_dopt._engine.workers.optimizers import Optimizers, loss_scale
+from lightning_dopt._engine.workers.outer import OuterOptimizer
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.roster import Residents, Roster
+from lightning_dopt._seeds import Seeds
+from lightning_dopt.vector import Vector
+
+
+@dataclass
+class Setting:
+    """What the processes agreed on before the optimizers and loaders were made."""
+
+    layout: Layout
+    transport: Transport
+    rendezvous: Rendezvous
+    seed: int
+    sampler_seed: int
+    fresh_states: Mapping[Optimizer, dict] = field(default_factory=dict)
+    """The optimizers' state before any step or checkpoint."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a run gets from its loop, beside the calls of a step."""
+
+    loaders: Callable[[], Loaders]
+    budget: Budget
+    on_exchange: Listener | None = None
+    on_consensus: Callable[[], None] = lambda: None
+    unwatched: Collection[str] = ()
+    """The loop's own attributes on the module, which are no worker's."""
+
+
+def _shape_like(module: nn.Module, saved: dict[str, Any]) -> None:
+    """Repeat what the saved run did to the module's structure, which a ``state_dict`` doesn't hold."""
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad == (name in saved["trainable_at_start"]):  # else the user has changed their mind
+            parameter.requires_grad_(name in saved["requires_grad"])
+    for name, buffer in module.named_buffers():
+        if saved["buffer_shapes"].get(name, list(buffer.shape)) != list(buffer.shape):  # a cache that has grown
+            buffer.data = buffer.new_zeros(saved["buffer_shapes"][name])
+
+
+class Run:
+    """A loop calls :meth:`start`, and then for each of :meth:`rows`: ``begin_batch``, ``train`` and ``end_batch``.
+
+    ``saved`` is the checkpoint whose workers will be restored.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        calls: Calls,
+        around: Surroundings,
+        setting: Setting,
+        position: Position,
+        saved: dict[str, Any] | None = None,
+    ) -> None:
+        self.rule, self.calls, self.setting, self.position, self.budget = rule, calls, setting, position, around.budget
+        self.layout, self.transport = setting.layout, setting.transport
+        self.seeds = Seeds(setting.seed, self.transport.device)
+        self.transport.step = position.step
+        self.trainable_at_start = [name for name, weight in calls.module.named_parameters() if weight.requires_grad]
+        self.population = population = self._new_population(around.unwatched, saved)
+        self.feed = Feed(around.loaders, self.transport)
+
+        self.turns = Turns(population, calls, self.seeds)
+        self.handles = Handles(population, around.budget, self.turns.require_all)
+        self.scopes = Scopes(population, self.transport, position, self.seeds, around.on_exchange)
+        gradients = Channel("gradients", self.transport, rule.compression if has_one_model(rule) else None)
+        self.groups = Groups(population, self.turns, calls, self.scopes, gradients, self.seeds)
+        self._updates = Updates(population, self.turns, self.groups, calls)
+        self._forward = Forward(population, self.turns, self.groups, calls)
+
+        self.federation = self._new_federation() if rule.is_federated else None
+        self.roster: Roster = self.federation or Residents(population, self.transport)
+        self.health = Health(self.roster, calls, self.transport, position)
+        self.view = View(
+            population, self.transport, self.turns, self.handles, self.health, self._consensus, around.on_consensus
+        )
+        self.optimizers: dict[str, OuterOptimizer] = {}
+        self.replay: Replay | None = None
+        self.exact = True
+        self._adjusts = getattr(rule.adjust_gradients, "__func__", None) is not Rule.adjust_gradients
+
+    @torch.no_grad()
+    def _new_population(self, unwatched: Collection[str], saved: dict[str, Any] | None) -> Population:
+        calls, layout = self.calls, layout_at(self.rule, self.layout, self.position.step)
+        if saved:
+            _shape_like(calls.module, saved)
+        return Population(
+            calls.module,
+            Optimizers(calls.optimizers_and_schedulers, calls.scaler_holder),
+            replace(layout, group_size=saved["sharing"]) if saved else layout,
+            self.transport.device,
+            trained=saved["trained"] if saved else (),
+            unwatched=unwatched,
+            loose=has_one_model(self.rule),
+        )
+
+    def _new_federation(self) -> Federation:
+        parts = self.population, self.transport, self.turns, self._updates, self.calls
+        federation = Federation(*parts, self.layout.workers, self.setting.fresh_states)
+        self._give_source(federation)
+        return federation
+
+    def _give_source(self, federation: Federation) -> None:
+        [source] = self.feed.sources
+        assert isinstance(source, RoundSource)
+
+        def next_round() -> Round:
+            number = self.position.batches
+            return federation.plan(number, self.rule.choose_cohort(number), self.feed.loaders().client_limit)
+
+        federation.source, source.next_round = source, next_round
+
+    def _connect(self) -> None:
+        layout = self.population.layout
+        for ranks in dict.fromkeys([layout.leaders, *map(layout.holders_of, range(layout.groups))]):
+            self.transport.connect(ranks)
+
+    def start(self) -> None:
+        self._connect()
+        with torch.no_grad():
+            self.rule.start()
+
+    def rows(self) -> Iterator[tuple[Row, bool]]:
+        """The rest of the epoch's batches for the local workers, each with whether it is the last."""
+        if self.federation is not None:
+            self._give_source(self.federation)
+        return self.feed.epoch(self.position)
+
+    def begin_batch(self, row: Row) -> list[Turn]:
+        """Give the module back to the workers, and move their batches to the device."""
+        population, position = self.population, self.position
+        self.view.hide()
+        self.transport.step = position.step + 1
+        if (size := layout_at(self.rule, self.layout, position.step).group_size) < population.layout.group_size:
+            population.share()
+            with torch.no_grad():
+                population.regroup(size)
+            self._connect()
+        pairs = zip(population.workers, row, strict=True)
+        turns = [Turn(worker, batch, position.batch, (position.batches, worker.index)) for worker, batch in pairs]
+        if self.federation is None:  # a round moves its batches as their clients come up
+            with population.stepping() if self.calls.has_transfer_hook else nullcontext():
+                for turn in turns:
+                    self.turns.transfer(turn)
+            self.turns.current = None
+        return turns
+
+    def train(self, turns: list[Turn], ends_step: bool, ends_epoch: bool) -> None:
+        """The rule's hooks for one batch. It raises ``EndEpoch`` if the module asks to end the epoch instead."""
+        rule, step, index, every = self.rule, self.position.step + 1, self.position.batch, self.calls.accumulation()
+        updates = self._updates if self.federation is None else None
+        batch = Batch(step, index, ends_step, ends_epoch, every, turns, updates, self._forward, self.feed.chosen)
+        self.turns.in_step, self.turns.losses, self._updates.may_end_epoch = True, {}, True
+        in_round = nullcontext() if self.federation is None else self.federation.round(turns[0])
+        try:
+            with self.population.stepping(), in_round, torch.no_grad():
+                if index % every == 0:
+                    rule.before_step(step)
+                rule.local_update(batch)
+                if ends_step:
+                    rule.after_step(step)
+        except EndEpoch:
+            self.handles.receive()
+            self.turns.in_step, self.position.last = False, True
+            raise
+        finally:
+            self.turns.current = None
+
+    def adjust_gradients(self, optimizer: Optimizer) -> None:
+        if self._adjusts:
+            population = self.population
+            worker = population.active.replica.as_worker() if self.federation is None else self.federation.active()
+            with torch.no_grad():
+                population.reclaim()
+                scale = loss_scale(self.calls.scaler_holder, population.device, optimizer)
+                self.rule.adjust_gradients(worker, Gradients(population.weights, optimizer, scale))
+
+    def end_batch(self, turns: list[Turn], ends_step: bool, ends_epoch: bool) -> None:
+        """The module's hook for every worker, which follows the schedulers, and then the count."""
+        if self.calls.has_end_hook and self.federation is None:
+            with self.population.stepping():
+                self._updates.end_batch(turns)
+        position = self.position
+        position.batch, position.batches = position.batch + 1, position.batches + 1
+        position.step, position.stage, position.last = position.step + ends_step, "stepped", ends_epoch
+        self.turns.in_step = False
+
+    def _consensus(self) -> tuple[Vector, Vector]:
+        chosen = self.rule.consensus()
+        return self.roster.consensus(chosen and Vector.flat(self.population.weights.schema).copy_(chosen))
+
+    def salvage(self) -> None:
+        """After an error: show what consensus there is, without the other processes."""
+        self.transport.isolate()
+        self.setting.rendezvous.leave()
+        self.exact = self.transport.size == 1 and not self.turns.in_step
+        with suppress(Exception):  # the first error is the one to report
+            self.view.show(finished=False, trusting=True)
+
+    def close(self) -> None:
+        """Leave the module with tensors of its own, and free the workers' memory."""
+        self.transport.disconnect()
+        if self.view.display is not None:
+            self.view.display.hand_over()
+        for part in (*self.population.replicas, self.population, self.handles, self):
+            vars(part).clear()  # they refer to each other

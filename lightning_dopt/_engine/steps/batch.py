@@ -1,0 +1,83 @@
+"""What a rule's ``local_update`` is given."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dopt._engine.steps.forward import Estimate, Forward
+from lightning_dopt._engine.steps.turns import Turn
+from lightning_dopt._engine.steps.updates import Updates
+
+
+@dataclass(eq=False)
+class Batch:
+    """The next batch of every worker in this process.
+
+    Attributes:
+        step: The step that it belongs to, counted from 1.
+        index: Its place in the epoch, which the module gets as ``batch_idx``.
+        ends_step: False while gradients are only accumulated.
+        ends_epoch: Whether it is the epoch's last.
+        accumulation: The batches of a whole step.
+    """
+
+    step: int
+    index: int
+    ends_step: bool
+    ends_epoch: bool
+    accumulation: int
+    _turns: list[Turn]
+    _updates: Updates | None
+    _forward: Forward
+    _numbers: Callable[[int], Tensor]
+
+    @property
+    def workers(self) -> range:
+        """The numbers of the workers that have a batch here, with every member of a group."""
+        return range(self._turns[0].worker.index, self._turns[-1].worker.index + 1)
+
+    @property
+    def numbers(self) -> Tensor:
+        """With ``choose_batches``: which of its batches each worker, in any process, has now."""
+        return self._numbers(self.index)
+
+    def train(self, estimate: Estimate | None = None) -> None:
+        """Run the module's step for every worker: its hooks, both passes and, if the step ends, its optimizer.
+
+        ``estimate`` is called in place of the passes, once for each set of weights. It returns a loss and the vector
+        that the optimizer gets as the gradient, or None to leave the weights alone.
+        """
+        if self._updates is None:
+            raise RuntimeError(
+                "A rule with `choose_cohort` has no batch for all workers. In its `local_update`, go through"
+                " `world.clients.train()`."
+            )
+        self._updates.train_all(self._turns, self.ends_step, estimate and partial(self._forward.passes, estimate))
+
+    def losses(self, worker: int, moves: Generator[Any, None, None], count: int) -> Tensor:
+        """The losses on a worker's batch at the ``count`` places where ``moves``, which changes the weights, yields.
+
+        Every pass starts from the same random stream and module state, and all count as one in logs and buffers. A
+        skipped batch gives NaN, and a loss that is not finite gives infinity. ``moves`` is closed afterwards.
+        """
+        turn = self._turn_of(worker)
+        group = [each for each in self._turns if each.worker.replica is turn.worker.replica]
+        losses = torch.empty(count, dtype=torch.float64, device=turn.worker.buffers.schema.device)
+        with closing(moves), torch.no_grad():
+            self._forward.losses(turn, group, moves, losses)
+        return losses
+
+    def loss(self, worker: int) -> Tensor:
+        """As :meth:`losses`, at the weights as they are, and with no trace at all."""
+        with torch.no_grad():
+            return self._forward.loss(self._turn_of(worker))
+
+    def _turn_of(self, worker: int) -> Turn:
+        if worker not in self.workers:
+            raise ValueError(f"Worker {worker} has no batch in this process, which runs {self.workers}.")
+        return self._turns[worker - self.workers.start]

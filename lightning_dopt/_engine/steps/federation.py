@@ -1,0 +1,226 @@
+"""Federated rounds: a cohort's clients, one after another, through the module's own step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
+
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.rounds import Round, RoundSource, spread
+from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.steps.updates import Updates
+from lightning_dopt._engine.workers.clients import ClientStore
+from lightning_dopt._engine.workers.population import Population, all_finite
+from lightning_dopt._engine.workers.records import Record, Records
+from lightning_dopt._engine.workers.server import Server, Unaveraged
+from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt.vector import Vector
+
+
+@dataclass
+class _Report:
+    """What all processes learn of a client that has trained."""
+
+    loss: Tensor
+    finite: Tensor
+    scale: float | None
+    remembers: bool = False
+
+    def on_host(self) -> "_Report":
+        return _Report(self.loss.cpu(), self.finite.cpu(), self.scale, self.remembers)
+
+
+class Federation:
+    """The roster of a federated rule. Its population is one worker, whose storage the clients use in turn."""
+
+    source: RoundSource
+
+    def __init__(
+        self,
+        population: Population,
+        transport: Transport,
+        turns: Turns,
+        updates: Updates,
+        calls: Calls,
+        clients: int,
+        fresh_states: Mapping[Optimizer, dict],
+    ) -> None:
+        self._population, self._transport, self._turns = population, transport, turns
+        self._updates, self._calls, self._count = updates, calls, clients
+        self.server = Server(population, clients)
+        self._store = ClientStore(population, self.server, fresh_states)
+        self.keeps_optimizers = False
+        self.weight_of: Callable[[int], float] = lambda client: 1
+        self.losses: dict[int, Tensor] = {}
+        self._batches_taken: dict[int, int] = {}
+        self._homes: dict[int, int] = {}
+        """A client that remembers something stays in its process, so that nothing personal travels."""
+        self._diverged: list[int] = []
+        self._due: list[str] = []
+        """Those of "server" and "clients" that have yet to train in this round."""
+        self._training: Worker | None = None
+
+    def plan(self, number: int, cohort: Mapping[int, int], limit: int | None) -> Round:
+        """The round for a rule's ``cohort``, in which no client takes more than ``limit`` batches."""
+        if not isinstance(cohort, Mapping) or not all(0 <= k < self._count and n >= 1 for k, n in cohort.items()):
+            raise ValueError(
+                f"`choose_cohort` must return a dict from clients, numbered from 0 to {self._count - 1}, to their"
+                f" numbers of batches, which are at least 1. It returned {str(cohort)[:80]}."
+            )
+        steps = {int(client): min(int(cohort[client]), limit or int(cohort[client])) for client in sorted(cohort)}
+        self.server.cohort = list(steps)
+        return Round(steps, spread(steps, self._homes, self._transport.size), self._batches_taken, number)
+
+    @contextmanager
+    def round(self, shown: Turn) -> Iterator[None]:
+        """Around the rule's hooks. Callbacks are ``shown`` the round's first batch and its output."""
+        self._shown, self._due = shown, ["server", "clients"] if self.source.server_steps else ["clients"]
+        self._updates.may_end_epoch = False
+        self._store.catch_up()
+        try:
+            yield
+            self._require_next(None)
+        finally:
+            self._training, self._turns.in_client = None, False
+            self._store.load_server()
+
+    def _require_next(self, who: str | None) -> None:
+        if self._due[:1] != ([who] if who else []) or self._training is not None:
+            raise RuntimeError(
+                "In each round, a federated rule's `local_update` must call `world.clients.train_server()` once if it"
+                " has `server_data`, and then go through all of `world.clients.train()` once."
+            )
+        self._due = self._due[1:]
+
+    def active(self) -> Worker:
+        return self._training or self.server.worker
+
+    def _train(self, client: int, steps: int) -> _Report:
+        population, updates, shown, losses = self._population, self._updates, self._shown, []
+        self._store.load(client)
+        worker = population.active
+        self._training = Worker(client, worker.replica.weights, worker.buffers)
+        with torch.enable_grad():
+            for index in range(steps):
+                turn = Turn(worker, next(self.source.batches), index, (self.source.round.number, client, index))
+                self._calls.set_last_batch(last := index + 1 == steps)
+                self._turns.transfer(turn)
+                updates.train([turn], boundary=last or (index + 1) % self._calls.accumulation() == 0)
+                updates.end_batch([turn])
+                if client in self._turns.losses:
+                    losses.append(self._turns.losses.pop(client).reshape(()))
+                if shown.output is None:
+                    shown.batch, shown.output = turn.batch, turn.output
+        population.collect()
+        loss = torch.stack(losses).double().mean() if losses else torch.tensor(torch.nan, dtype=torch.float64)
+        scaler = worker.replica.scaler
+        return _Report(loss, all_finite(worker.replica.weights), None if scaler is None else scaler.get_scale())
+
+    def train_server(self) -> None:
+        """On process 0, which then hands the result to the others."""
+        self._require_next("server")
+        server, rest = self.server, Unaveraged(self._population, self._population.parameters)
+        if self._transport.rank == 0:
+            self._train(self._count, self.source.server_steps)
+            self._store.save(set(), keeps_optimizer=True)
+            server.weights.copy_(self.active().weights)
+            server.buffers.copy_(self.active().buffers)
+            rest.add(self._count, server.buffers, 1)
+            self._training = None
+        self._transport.broadcast([*server.weights.tensors, *server.buffers.tensors])
+        rest.apply(self._transport, server.buffers)
+
+    def train_clients(self) -> Iterator[Worker]:
+        self._require_next("clients")
+        plan, personal, reports = self.source.round, self.server.personal_names(), {}
+        for client in (k for k in plan.steps if plan.places[k] == self._transport.rank):
+            reports[client] = self._train(client, plan.steps[client])
+            self._turns.in_client = True
+            yield self.active()
+            self._turns.in_client = False
+            reports[client].remembers = self._store.save(personal, self.keeps_optimizers)
+            settings = self._population.active.replica.settings
+            if not self.keeps_optimizers and any(space.startswith("scheduler") for space, _ in settings):
+                self._transport.warn(
+                    "A scheduler that `training_step` steps starts afresh with each client. Step it in"
+                    " `on_train_epoch_end`, which runs once a round."
+                )
+        self._training = None
+        everyones = self._transport.from_all({client: report.on_host() for client, report in reports.items()})
+        self._note(plan, dict(sorted(pair for theirs in everyones for pair in theirs.items())))
+        self._fill_in_for_idle_processes()
+
+    def _note(self, plan: Round, reports: dict[int, _Report]) -> None:
+        self.losses = {client: report.loss for client, report in reports.items()}
+        self._diverged = self._diverged or [client for client, report in reports.items() if not report.finite]
+        self._store.first_scale = min((r.scale for r in reports.values() if r.scale), default=self._store.first_scale)
+        for client, steps in plan.steps.items():
+            self._batches_taken[client] = self._batches_taken.get(client, 0) + steps
+            if reports[client].remembers:
+                self._homes[client] = plan.places[client]
+
+    def _fill_in_for_idle_processes(self) -> None:
+        """A process may have had no client, and still takes part in callbacks and in syncing metrics."""
+        device = self._population.device
+        if self._shown.output is None:
+            self._shown.output = {"loss": next(iter(self.losses.values())).to(device)} if self.losses else {}
+        if self._transport.size == 1:
+            return
+        # torchmetrics sends an empty list as a float32 vector, which doesn't match the other processes' tensors.
+        metrics = [each for each in self._population.module.modules() if isinstance(each, Metric)]
+        states = [getattr(m, name) for m in metrics for name, how in m._reductions.items() if how is dim_zero_cat]
+        if lists := [state for state in states if isinstance(state, list)]:
+            own = [torch.atleast_1d(state[0])[:0].cpu().clone() if state else None for state in lists]
+            for state, *empties in zip(lists, *self._transport.from_all(own), strict=True):
+                if not state:
+                    state += [empty.to(device) for empty in empties if empty is not None][:1]
+
+    def workers(self) -> list[Worker]:
+        return [self.server.worker]
+
+    @contextmanager
+    def activating(self, worker: Worker) -> Iterator[None]:
+        if worker is not self.active():
+            raise ValueError(f"Only {self.active()!r} is in memory now: a client in its turn, or else the server.")
+        if self._training is None:
+            self._store.load_server()
+        yield
+
+    def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
+        weights, buffers = weights or self.server.weights.clone(), self.server.buffers.clone()
+        if personal := self.server.personal_names():
+            entries = {name: tensor for name, tensor in (weights.named | buffers.named).items() if name in personal}
+            self._store.mean_into(entries, self._transport, self._count, self.weight_of)
+        return weights, buffers
+
+    def not_finite(self) -> list[int]:
+        return self._diverged or ([self._count] if self._population.not_finite() else [])
+
+    def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
+        self._store.catch_up()
+        return iter(self._store.records.items())
+
+    def header(self) -> dict[str, Any]:
+        return {"clients": {"batches_taken": dict(self._batches_taken), "scale": self._store.first_scale}}
+
+    def restore(self, codec: Records, saved: Record) -> None:
+        self._batches_taken, self._store.first_scale = (
+            dict(saved["clients"]["batches_taken"]),
+            saved["clients"]["scale"],
+        )
+        for place, (client, record) in enumerate(sorted(saved["worker_states"].items())):
+            self._homes[client] = 0 if client == self._count else place % self._transport.size
+            if self._homes[client] == self._transport.rank:
+                self._store.adopt(client, record)
+        self._store.load_server()
+
+    def defaults(self) -> dict[str, Tensor]:
+        personal, entries = self.server.personal_names(), self.server.weights.named | self.server.buffers.named
+        return {name: value for name, value in entries.items() if name in personal}

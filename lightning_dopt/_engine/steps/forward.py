@@ -1,0 +1,105 @@
+"""Steps made of forward passes alone."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.steps.groups import Groups
+from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.workers.optimizers import loss_scale
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.sandbox import rehearsal
+from lightning_dopt._seeds import Stream
+from lightning_dopt.vector import Vector
+
+Estimate = Callable[[], tuple[Tensor, Vector] | None]
+
+
+def _copy_of(batch: Any) -> Any:
+    """A step may change its batch (``batch.pop("labels")``, ``x /= 255``), and the next pass needs it as it was."""
+    if isinstance(batch, MutableMapping):
+        batch = copy.copy(batch)
+        batch.update({key: _copy_of(value) for key, value in batch.items()})
+        return batch
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_copy_of, batch))
+    return batch.clone() if isinstance(batch, Tensor) else batch
+
+
+def loss_in(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def _put(target: Tensor, output: Any) -> None:
+    """A skipped batch is NaN, and any loss that is not finite is infinite."""
+    loss = loss_in(output)
+    if loss is None:
+        target.fill_(torch.nan)
+    elif not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise TypeError(
+            f"`training_step` must return one number as a tensor, a dict with a 'loss', or None, not {loss!r}."
+        )
+    else:
+        target.copy_(loss.reshape(())).nan_to_num_(torch.inf, torch.inf, torch.inf)
+
+
+class Forward:
+    """No graph is built, and autocast is off, since its rounding is as large as the difference between two losses."""
+
+    def __init__(self, population: Population, turns: Turns, groups: Groups, calls: Calls) -> None:
+        self._population, self._turns, self._groups, self._calls = population, turns, groups, calls
+
+    def _pass(self, turn: Turn) -> Any:
+        self._turns.enter(turn, Stream.STEP)
+        return None if turn.batch is None else self._calls.training_step(_copy_of(turn.batch), turn.index)
+
+    def losses(self, turn: Turn, group: list[Turn], moves: Iterator[Any], losses: Tensor) -> None:
+        """Fill ``losses``, one after each of ``moves``. Only the last pass leaves a trace."""
+        with self._turns.sparing(turn, group, weights=False), turn.label(), self._calls.without_autocast():
+            with ExitStack() as stack:
+                snapshot = stack.enter_context(rehearsal(self._calls))
+                for index, target in enumerate(losses):
+                    next(moves)
+                    if index + 1 == len(losses):
+                        stack.close()
+                    elif index:
+                        snapshot.restore()
+                    _put(target, output := self._pass(turn))
+            if (loss := loss_in(output)) is not None:
+                mean = torch.where(losses.isfinite(), losses, torch.nan).nanmean()
+                mean = mean.to(loss.dtype if loss.is_floating_point() else torch.float32)
+                output = {**output, "loss": mean} if isinstance(output, Mapping) else mean
+            self._turns.take_output(turn, output)
+        self._turns.current = None
+
+    def loss(self, turn: Turn) -> Tensor:
+        loss = torch.zeros((), dtype=torch.float64, device=self._population.device)
+        self._population.switch(turn.worker)
+        with self._calls.without_autocast(), rehearsal(self._calls):
+            _put(loss, self._pass(turn))
+        self._turns.current = None
+        return loss
+
+    def passes(self, estimate: Estimate, group: list[Turn], boundary: bool) -> Tensor | None:
+        """In place of a group's forward and backward passes."""
+        population = self._population
+        self._calls.zero_grad(group[0].index)
+        population.set_gradients({})
+        self._turns.current = None
+        with torch.no_grad():
+            result = estimate()
+            self._groups.unite(group[0])
+            if result is None:
+                return None
+            loss, gradient = result
+            if (scale := loss_scale(self._calls.scaler_holder, population.device)) is not None:
+                gradient.mul_(scale)
+        trainable = {weight: name for name, weight in population.weights.named.items() if weight.requires_grad}
+        population.set_gradients({weight: gradient.named.get(name) for weight, name in trainable.items()})
+        self._groups.sparsify()
+        return loss

@@ -1,0 +1,43 @@
+"""What a rule's ``adjust_gradients`` is given."""
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_dopt._engine.workers.binding import Binding
+from lightning_dopt.vector import Vector
+
+
+class Gradients:
+    """The gradients that one of a worker's optimizers is about to use, after averaging and before clipping.
+
+    They are read and written in their true size, whatever the loss scale. A weight that has no gradient gets none, and
+    a sparse gradient keeps its rows.
+
+    Attributes:
+        optimizer: The optimizer. Under manual optimization a module may have several.
+    """
+
+    def __init__(self, weights: Binding, optimizer: Optimizer, scale: Tensor | None) -> None:
+        self.optimizer, self._schema, self._scale = optimizer, weights.schema, scale
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        self._named = {name: p.grad for name, p in weights.named.items() if p.grad is not None and id(p) in stepped}
+
+    def clone(self) -> Vector:
+        """A copy, with zeros for the weights that have no gradient."""
+        copy = Vector.flat(self._schema).load({name: gradient.to_dense() for name, gradient in self._named.items()})
+        return copy if self._scale is None else copy.mul_(self._scale.reciprocal())
+
+    def add_(self, vector: Vector, alpha: float = 1.0, origin: Vector | None = None) -> "Gradients":
+        """Add ``alpha`` times ``vector − origin``."""
+        for name, gradient in self._named.items():
+            term = vector.named[name] if origin is None else vector.named[name] - origin.named[name]
+            if gradient.is_sparse:
+                term = term.sparse_mask(gradient.coalesce())
+            gradient.add_(term if self._scale is None else term * self._scale, alpha=alpha)
+        return self
+
+    def copy_(self, vector: Vector) -> "Gradients":
+        """Replace them. A gradient that has overflowed stays so, and the step is skipped as it would have been."""
+        for gradient in self._named.values():
+            gradient.mul_(0)
+        return self.add_(vector)

@@ -1,0 +1,146 @@
+"""Several workers on one set of weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.exchanges.gradients import GradientMean
+from lightning_dopt._engine.exchanges.scope import Scopes
+from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.workers.optimizers import loss_scale
+from lightning_dopt._engine.workers.overlay import Values
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.state import ReplicaState
+from lightning_dopt._seeds import Seeds, Stream
+
+
+class Groups:
+    """The members' gradients are averaged over ``channel``, and the optimizer steps once for all."""
+
+    def __init__(
+        self, population: Population, turns: Turns, calls: Calls, scopes: Scopes, channel: Channel, seeds: Seeds
+    ) -> None:
+        self._population, self._turns, self._calls = population, turns, calls
+        self._scopes, self._channel, self._seeds = scopes, channel, seeds
+        self._means: dict[ReplicaState | None, GradientMean] = {}
+        self._after_backward: Values | None = None
+        embeddings = (m for m in population.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self._sparse = {module.weight for module in embeddings if module.sparse}
+        self.blocked = False
+
+    def reduces(self) -> bool:
+        """Whether gradients need more than a backward pass. Even one worker's are compressed, and shown."""
+        population = self._population
+        watched = population.loose and (self._channel.wire is not None or self._scopes.are_read)
+        return (population.layout.group_size > 1 or watched) and bool(population.weights.tensors)
+
+    def _begin(self, replica: ReplicaState) -> GradientMean:
+        weights, layout = self._population.weights, self._population.layout
+        # The means become the gradients, so replicas can share their storage only if nobody keeps those.
+        owner = replica if self._calls.keeps_gradients else None
+        if owner not in self._means or self._means[owner].schema is not weights.schema:
+            self._means[owner] = GradientMean(self._channel, weights.schema, weights.tensors)
+        self._means[owner].begin(layout.holders_of(replica.index), layout.group_size)
+        return self._means[owner]
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: p.grad for name, p in self._population.weights.named.items() if p.grad is not None}
+
+    def _finish(
+        self, mean: GradientMean, replica: ReplicaState, held: dict[int, dict[str, Tensor]], losses: list[Tensor | None]
+    ) -> Tensor | None:
+        """Add the ``held`` members' gradients, and give the first member the mean."""
+        population = self._population
+        self._scopes.open("gradients", lambda: held, replica.index)
+        for gradients, loss in zip(held.values(), losses, strict=False):
+            mean.add([gradients.get(name) for name in mean.schema.names], loss)
+        means, loss = mean.finish()
+        population.switch(replica.members[0])
+        population.set_gradients(dict(zip(population.weights.tensors, means, strict=True)))
+        first = replica.index * population.layout.group_size
+        self._scopes.close("gradients", lambda: {first: self._gradients()}, replica.index)
+        self.sparsify()
+        return loss
+
+    def _count_alone(self) -> None:
+        """One worker's gradient is the mean already, and its exchange counts all the same."""
+        self._scopes.count += self._population.loose
+
+    def sparsify(self) -> None:
+        """The optimizer of a sparse embedding expects a sparse gradient."""
+        for parameter in self._sparse:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse(1)
+
+    def backward(self, group: list[Turn], boundary: bool) -> Tensor | None:
+        """Every local member's backward pass, then at a boundary the group's mean gradient and loss."""
+        turns, population, replica = self._turns, self._population, group[0].worker.replica
+        if not self.reduces():
+            if boundary:
+                self._count_alone()
+            return turns.backward(group[0])
+        if not boundary:
+            for turn, sparing in turns.each(group, weights=False):
+                with sparing, turn.label():
+                    turns.enter(turn, Stream.STEP)
+                    turns.backward(turn)
+            return None
+
+        mean, holding = self._begin(replica), self._scopes.are_read
+        held, losses = {}, []
+        with self._calls.delaying_after_backward():  # as under DDP, those hooks see the mean
+            for turn, sparing in turns.each(group, weights=False):
+                with sparing, turn.label(), mean.overlapping() if turn is group[-1] and not holding else nullcontext():
+                    turns.enter(turn, Stream.STEP)
+                    losses.append(turns.backward(turn))
+                if holding:
+                    held[turn.worker.index] = self._gradients()
+                else:
+                    mean.add([parameter.grad for parameter in population.weights.tensors], losses[-1])
+                population.set_gradients({})
+        loss = self._finish(mean, replica, held, losses)
+        self.unite(group[0])
+        if loss is not None:
+            # A scaler starts at its first use, and all local members may have skipped.
+            loss_scale(self._calls.scaler_holder, population.device)
+            self._calls.after_backward(loss)
+        return loss
+
+    def unite(self, turn: Turn) -> None:
+        """From here to the end of the optimizer's step, the first member stands for the group on every process."""
+        self._population.switch(turn.worker)
+        self._population.collect()
+        self._turns.current, self._after_backward = turn, dict(turn.worker.attributes)
+        self._seeds.seed_globals(Stream.STEP, turn.key[0], turn.worker.replica.index, 1)
+
+    @contextmanager
+    def acting_as_one(self, replica: ReplicaState) -> Iterator[None]:
+        """Attributes rebound by the hooks around the group's one optimizer step are every member's."""
+        self._after_backward = None
+        yield
+        if self._after_backward is not None and len(replica.members) > 1:
+            self._population.collect()
+            first, *others = replica.members
+            for key, value in first.attributes.items():
+                if key not in self._after_backward or self._after_backward[key] is not value:
+                    for member in others:
+                        member.attributes[key] = value
+
+    def manual_backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """As under DDP, every backward pass ends with the mean."""
+        if self.blocked or not self.reduces():
+            backward(*args, **kwargs)
+            if not self.blocked:
+                self._count_alone()
+            return
+        worker = self._population.active
+        mean = self._begin(worker.replica)
+        with nullcontext() if self._scopes.are_read else mean.overlapping():
+            backward(*args, **kwargs)
+        with torch.no_grad():
+            self._finish(mean, worker.replica, {worker.index: self._gradients()}, [args[0].new_zeros(())])

@@ -1,0 +1,91 @@
+"""Whose turn it is: the local workers use the one module one after another."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.state import WorkerState
+from lightning_dopt._seeds import Seeds, Stream
+
+
+@dataclass(eq=False)
+class Turn:
+    """One worker's part in a step. ``key`` names its random streams."""
+
+    worker: WorkerState
+    batch: Any
+    index: int
+    key: tuple[int, ...]
+    output: Any = None
+
+    def label(self) -> record_function:
+        return record_function(f"dopt::step worker {self.worker.index}")
+
+
+class Turns:
+    """It keeps what the local workers' steps on the latest batch have given."""
+
+    def __init__(self, population: Population, calls: Calls, seeds: Seeds) -> None:
+        self._population, self._calls, self._seeds = population, calls, seeds
+        self.current: Turn | None = None
+        """None while no worker's own code runs."""
+        self.losses: dict[int, Tensor] = {}
+        self.skipped = False
+        """Whether a worker's step gave no loss."""
+        self.in_step = False
+        """Whether some workers may be further than others."""
+        self.in_client = False
+        """Whether a federated rule is going through this process's clients."""
+
+    def require_all(self, name: str) -> None:
+        """Processes take different numbers of turns, so an exchange started in one would hang."""
+        if self.in_client or (self.current is not None and not self._population.loose):
+            raise RuntimeError(
+                f"The exchange {name!r} needs all workers at once, so it can't start in one worker's turn: not in"
+                " `adjust_gradients`, and not in the loop over `clients.train()`. `add` to it there, and start it"
+                " afterwards."
+            )
+
+    def enter(self, turn: Turn, stream: Stream, *keys: int) -> None:
+        self._population.switch(turn.worker)
+        self.current = turn
+        self._seeds.seed_globals(stream, *turn.key, *keys)
+
+    def transfer(self, turn: Turn) -> None:
+        if self._calls.has_transfer_hook:
+            self.enter(turn, Stream.TRANSFER)
+        turn.batch = self._calls.to_device(turn.batch)
+
+    def sparing(self, turn: Turn, group: Sequence[Turn], weights: bool) -> AbstractContextManager[None]:
+        """For one of the turns on a replica: a context in which its writes to the replica count once for all."""
+        self._population.switch(turn.worker)
+        return nullcontext() if turn is group[-1] else self._population.sparing_replica(weights)
+
+    def each(self, group: Sequence[Turn], weights: bool) -> Iterator[tuple[Turn, AbstractContextManager[None]]]:
+        return ((turn, self.sparing(turn, group, weights)) for turn in group)
+
+    def take_output(self, turn: Turn, output: Any) -> Tensor | None:
+        """Note what the step returned, and give the loss to differentiate. None is fine, where DDP hangs."""
+        loss, turn.output = self._calls.read_output(output)
+        if loss is None:
+            self.skipped = True
+        else:
+            self.losses[turn.worker.index] = (output if isinstance(output, Tensor) else output["loss"]).detach()
+        return loss
+
+    def backward(self, turn: Turn) -> Tensor | None:
+        """The active worker's forward and backward pass."""
+        with torch.enable_grad():
+            output = None if turn.batch is None else self._calls.training_step(turn.batch, turn.index)
+            loss = self.take_output(turn, output)
+            self._calls.zero_grad(turn.index)
+            if loss is not None:
+                self._calls.backward(loss)
+        return turn.output.get("loss")

@@ -1,0 +1,92 @@
+"""The local update: the module's batch hooks, its passes and its optimizer, for one replica after another."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.steps.groups import Groups
+from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._seeds import Stream
+
+Passes = Callable[[list[Turn], bool], Tensor | None]
+"""Gives one replica its gradients, from its members' turns and whether they end a step. Returns the loss."""
+
+
+class EndEpoch(Exception):
+    """The module has asked to end the epoch before this batch."""
+
+
+def _by_replica(turns: list[Turn]) -> list[list[Turn]]:
+    return [list(group) for _, group in groupby(turns, key=lambda turn: turn.worker.replica)]
+
+
+class Updates:
+    def __init__(self, population: Population, turns: Turns, groups: Groups, calls: Calls) -> None:
+        self._population, self._turns, self._groups, self._calls = population, turns, groups, calls
+        self.may_end_epoch = True
+        """Only before any worker has begun the batch."""
+
+    def train_all(self, turns: list[Turn], boundary: bool, passes: Passes | None = None) -> None:
+        population = self._population
+        with torch.enable_grad():
+            for group in _by_replica(turns):
+                self.train(group, boundary, passes)
+                # The first worker's gradients are left for callbacks to see.
+                if boundary and not self._calls.keeps_gradients and group[0].worker.replica.row:
+                    population.set_gradients({})
+        population.collect()
+        self._turns.current = None
+
+    def train(self, group: list[Turn], boundary: bool, passes: Passes | None = None) -> None:
+        """One batch of each local member of a replica, and its optimizer's step if ``boundary``."""
+        calls, first, replica = self._calls, group[0], group[0].worker.replica
+        alone = not calls.automatic or not (passes or self._groups.reduces())
+        with first.label() if alone else record_function(f"dopt::step group {replica.index}"):
+            calls.begin_update()
+            self._start_batch(group)
+            self._turns.enter(first, Stream.STEP)
+            closure = partial(passes or self._groups.backward, group, boundary)
+            if not calls.automatic:
+                self._step_by_hand(first)
+            elif not boundary:
+                closure()
+            elif alone:
+                calls.optimizer_step(first.index, closure)
+            else:
+                with self._groups.acting_as_one(replica):
+                    calls.optimizer_step(first.index, closure)
+            calls.end_update()
+
+    def _step_by_hand(self, turn: Turn) -> None:
+        if turn.batch is not None:
+            turn.output = self._calls.manual_step(turn.batch, turn.index)
+            if "loss" in turn.output:
+                self._turns.losses[turn.worker.index] = turn.output["loss"]
+
+    def _start_batch(self, group: list[Turn]) -> None:
+        for turn, sparing in self._turns.each(group, weights=True) if self._calls.has_start_hook else ():
+            with sparing:
+                self._turns.enter(turn, Stream.STEP, 0)
+                goes_on = self._calls.start_batch(turn.batch, turn.index)
+            if not goes_on and self.may_end_epoch:
+                raise EndEpoch
+            if not goes_on:
+                raise RuntimeError(
+                    "`on_train_batch_start` returned -1 for only some workers. An epoch ends for all or for none: to"
+                    " skip one worker's batch, return None from `training_step`."
+                )
+            self.may_end_epoch = False
+
+    def end_batch(self, turns: list[Turn]) -> None:
+        for group in _by_replica(turns) if self._calls.has_end_hook else ():
+            for turn, sparing in self._turns.each(group, weights=True):
+                with sparing:
+                    self._turns.enter(turn, Stream.BATCH_END)
+                    self._calls.end_batch(turn.output, turn.batch, turn.index)
+        self._turns.current = None

@@ -1,0 +1,49 @@
+"""What is said at the start of a run, and at its end."""
+
+from collections.abc import Sequence
+
+from lightning_dopt._engine.budget import size_text
+from lightning_dopt._engine.comm.channel import Channel, nbytes
+from lightning_dopt._engine.rule import has_one_model
+from lightning_dopt._engine.run import Run
+
+
+def _span(values: Sequence[int]) -> str:
+    return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,} to {max(values):,}"
+
+
+def _engine_lines(run: Run) -> list[str]:
+    rule = run.rule
+    if not rule.runs_backward:
+        return ["forward passes run without autocast, whose rounding would drown them"] if run.calls.autocasts else []
+    if not has_one_model(rule):
+        return []
+    fields = Channel("gradients", run.transport, rule.compression).weight_fields(run.population.weights.schema)
+    return [f"bytes per exchange: an all-reduce of {size_text(nbytes(fields))}, at every step"]
+
+
+def summary(run: Run) -> str:
+    layout = run.layout
+    each = _span([len(layout.workers_of(rank)) for rank in range(layout.processes)])
+    workers = "1 worker" if layout.workers == 1 else f"{layout.workers:,} workers"
+    processes = "1 process" if layout.processes == 1 else f"{layout.processes} processes"
+    groups = f", in {layout.groups} groups of {layout.group_size}" if layout.group_size > 1 else ""
+    sizes = [_span(source.plan.sizes) for source in run.feed.sources if source.plan and source.plan.sizes]
+    lines = [
+        f"{type(run.rule).__name__}: {workers} on {processes} ({each} per process){groups}",
+        *run.rule.describe(),
+        *_engine_lines(run),
+        *run.handles.describe(),
+        f"samples per worker: {' + '.join(sizes) or 'as the loader deals them'}",
+        f"memory for worker state: about {size_text(run.budget.needed)} per process",
+    ]
+    return "\n  ".join(lines)
+
+
+def warn_if_never_exchanged(run: Run) -> None:
+    step, together = run.position.step, run.rule.synchronous_steps
+    if together < step < (first := together + run.handles.shortest_period()):
+        run.transport.warn(
+            f"The run ended at step {step}, before its `period` brought the first exchange at step {first}: the"
+            " workers trained apart. Use a shorter period, or train for longer."
+        )

@@ -1,0 +1,80 @@
+"""A sequence of tasks: when one ends, and its samples join the episodic memory."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from lightning_dopt import _plain
+from lightning_dopt._engine.data.recall import draw_task
+from lightning_dopt._engine.data.sources import Source
+from lightning_dopt._engine.host import Progress
+from lightning_dopt._seeds import Stream, derive
+from lightning_dopt.memory import EpisodicMemory
+
+
+def saved_memory(memory: EpisodicMemory) -> Any:
+    try:
+        return _plain.encode(memory.tasks, copy=False)
+    except _plain.NotPlainError as error:
+        warnings.warn(
+            f"The checkpoint leaves out the episodic memory: {error}. To resume, pass the same EpisodicMemory, or"
+            " have the data set return tensors, arrays and plain values.",
+            stacklevel=2,
+        )
+        return None
+
+
+class Tasks:
+    """One fit's additions to a memory.
+
+    A task that ends with the fit is remembered *provisionally*: a run resumed from there may go on with that task.
+    """
+
+    def __init__(self, memory: EpisodicMemory, seed: int, sources: Callable[[], list[Source]]) -> None:
+        self._memory, self._seed, self._sources = memory, seed, sources
+        self._trained = self._provisional = False
+        self._batches = 0
+        self.continued = False
+        """Whether a task that had ended was taken up again."""
+
+    def note_update(self, progress: Progress) -> None:
+        if self._provisional:
+            self._take_up_again()
+        self._trained, self._batches = True, max(self._batches, progress.batch + 1)
+
+    def _draw(self, task: int) -> list[Any]:
+        source = self._sources()[0]
+        batches = (source.steps or self._batches) * len(source.context.layout.local)
+        return draw_task(source, self._memory.per_task, derive(self._seed, Stream.MEMORY, task), batches)
+
+    def remember(self, provisional: bool) -> None:
+        if self._trained:
+            samples = self._draw(len(self._memory))
+            if not samples:
+                raise ValueError("The task is empty when its data is read again, so there is nothing to remember.")
+            self._memory.tasks = [*self._memory.tasks, samples]
+            self._trained, self._provisional = False, provisional
+
+    def _take_up_again(self) -> None:
+        """With the same data this is the task that was remembered last, else the next."""
+        self._provisional, tasks = False, self._memory.tasks
+        try:
+            checksums = {_plain.checksum(_plain.encode(task)) for task in (tasks[-1], self._draw(len(tasks) - 1))}
+        except _plain.NotPlainError:
+            return
+        self.continued = len(checksums) == 1
+        self._memory.tasks = tasks[:-1] if self.continued else tasks
+
+    def state_dict(self) -> dict[str, Any]:
+        flags = {"trained": self._trained, "provisional": self._provisional, "batches": self._batches}
+        return {"memory": saved_memory(self._memory), **flags}
+
+    def load_state_dict(self, state: dict[str, Any], trusted: bool) -> None:
+        saved, own = _plain.decode(state["memory"], trusted=trusted), self._memory.tasks
+        if saved is not None and len(own) == len(saved) + 1 and state["trained"]:
+            # Saved within a task that this memory has seen end. The data will tell whether it goes on.
+            state = state | {"trained": False, "provisional": True}
+        elif saved is not None:
+            self._memory.tasks = saved
+        self._trained, self._batches = state["trained"], state["batches"]
+        self._provisional = state["provisional"] and bool(self._memory.tasks)

@@ -1,0 +1,91 @@
+"""When the module shows the consensus: only while somebody looks, since it costs a collective."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from lightning_dopt import _seeds
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.exchanges.handle import Handles
+from lightning_dopt._engine.health import Health
+from lightning_dopt._engine.steps.turns import Turns
+from lightning_dopt._engine.workers.consensus import Display
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.records import on_host
+from lightning_dopt.vector import Vector
+
+
+class View:
+    """``consensus`` gives the weights and buffers to show. ``finish`` lets callbacks put the last touches to them."""
+
+    def __init__(
+        self,
+        population: Population,
+        transport: Transport,
+        turns: Turns,
+        handles: Handles,
+        health: Health,
+        consensus: Callable[[], tuple[Vector, Vector]],
+        finish: Callable[[], None],
+    ) -> None:
+        self._population, self._transport, self._turns, self._handles = population, transport, turns, handles
+        self._health, self._consensus, self._finish = health, consensus, finish
+        self.display: Display | None = None
+        self._last_edits: dict[str, Tensor] | None = None
+
+    def show(self, finished: bool = True, trusting: bool = False) -> Display:
+        """``finished`` asks for the last touches. ``trusting`` allows weights that are not finite."""
+        if self.display is not None:
+            return self.display
+        population, transport = self._population, self._transport
+        if self._turns.in_step:
+            population.collect()
+        else:
+            population.reclaim()
+            population.share()
+        with torch.no_grad():
+            self._handles.receive()
+            reports = transport.from_all((self._health.not_finite(), set(population.frozen.originals)))
+            if not trusting:
+                self._health.refuse(sorted({worker for workers, _ in reports for worker in workers}))
+            written = {name for _, names in reports for name in names}
+            self.display = Display(population, transport, *self._consensus(), written)
+        if finished and not transport.isolated and not self._turns.in_step:
+            self._finish()
+        self.display.mark()
+        return self.display
+
+    def hide(self) -> None:
+        if self.display is not None:
+            display, self.display = self.display, None
+            with torch.no_grad():
+                display.close()
+
+    @contextmanager
+    def glance(self, finished: bool = True) -> Iterator[None]:
+        """The consensus, and afterwards whatever was showing before."""
+        if self.display is not None:
+            yield
+            return
+        with _seeds.preserved(self._population.device):
+            display = self.show(finished)
+        try:
+            yield
+        finally:
+            self.display = None
+            with torch.no_grad():
+                display.withdraw() if self._turns.in_step else display.close()
+
+    def edits(self) -> dict[str, Tensor]:
+        """Changes to the consensus that the workers have yet to get. Other changes are passed on now."""
+        if self._last_edits is not None:
+            return self._last_edits
+        if not self._turns.in_step:
+            self.display.share() if self.display else self._population.share()
+        return on_host(self.display.edits()) if self.display else {}
+
+    def ignore_further_edits(self) -> None:
+        """The hooks to come run only because training stops here. A resumed run must not feel them."""
+        self._last_edits = self.edits()

@@ -1,0 +1,89 @@
+"""Where a run's workers are kept: all in memory, or as the clients of a federation."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+from torch import Tensor
+
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.workers.consensus import mean_over_groups
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.records import Record, Records
+from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt.vector import Vector
+
+
+class Roster(Protocol):
+    def workers(self) -> list[Worker]:
+        """Those whose weights this process holds between steps."""
+
+    def activating(self, worker: Worker) -> AbstractContextManager[None]:
+        """The module is ``worker``'s in here."""
+
+    def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
+        """The weights and buffers that users see. ``weights`` are the rule's choice, in storage of their own."""
+
+    def not_finite(self) -> list[int]:
+        """The workers whose weights are not finite, as far as this process knows. It waits for the device."""
+
+    def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
+        """This process's workers, for a checkpoint."""
+
+    def header(self) -> Record:
+        """What a checkpoint holds of all workers together."""
+
+    def restore(self, codec: Records, saved: Record) -> None: ...
+
+    def defaults(self) -> dict[str, Tensor]:
+        """The entries of a worker that has none of its own, where they are not the consensus's."""
+
+
+class Residents:
+    """Workers that stay in memory."""
+
+    def __init__(self, population: Population, transport: Transport) -> None:
+        self._population, self._transport = population, transport
+
+    def workers(self) -> list[Worker]:
+        return [replica.as_worker() for replica in self._population.replicas]
+
+    @contextmanager
+    def activating(self, worker: Worker) -> Iterator[None]:
+        population, before = self._population, self._population.active
+        population.switch(population.replicas[worker._row].members[0])
+        try:
+            yield
+        finally:
+            population.switch(before)
+
+    def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
+        population, transport, replicas = self._population, self._transport, self._population.replicas
+        if weights is None and population.layout.groups == 1:
+            weights = replicas[0].weights if population.loose else replicas[0].weights.clone()
+        elif weights is None:
+            weights = mean_over_groups(population, transport, [replica.weights for replica in replicas])
+        return weights, mean_over_groups(population, transport, [replica.buffers for replica in replicas])
+
+    def not_finite(self) -> list[int]:
+        return self._population.not_finite()
+
+    def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
+        for worker in self._population.workers:
+            record, replica = codec.of_worker(worker, gradients), worker.replica
+            if replica.leads and worker is replica.members[0]:
+                record["replica"] = codec.of_replica(replica, weights)
+            yield worker.index, record
+
+    def header(self) -> Record:
+        return {}
+
+    def restore(self, codec: Records, saved: Record) -> None:
+        population, records = self._population, saved["worker_states"]
+        for worker in population.workers:
+            codec.into_worker(worker, records[worker.index])
+        for replica in population.replicas:
+            codec.into_replica(replica, records[replica.index * population.layout.group_size]["replica"])
+
+    def defaults(self) -> dict[str, Tensor]:
+        return {}

@@ -1,0 +1,57 @@
+"""State with a row for each local worker, or one for all: the weights and buffers, and what a rule declares."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lightning_dopt._engine.workers.state import PerWorker
+from lightning_dopt._flat import Schema
+from lightning_dopt.vector import Vector
+
+Kind = Literal["weights", "buffers", "zeros", "change", "scratch", "unknown"]
+"""What a vector is like. "weights" and "buffers" start as the model's and follow edits to it. The others start at zero.
+An edit to an entry cancels a "change" of it. "scratch" is not saved."""
+
+
+def stacked(schema: Schema, count: int) -> list[Vector]:
+    """Vectors of zeros that are the rows of one ``[count, size]`` tensor for each dtype."""
+    stack = schema.zeros(count)
+    return [Vector.flat(schema, {part: rows[row] for part, rows in stack.items()}) for row in range(count)]
+
+
+def move(vector: Vector, home: Vector) -> None:
+    """Make ``vector`` stand for ``home``'s storage, since rules and workers go on holding the same object."""
+    vars(vector).clear()
+    vars(vector).update(vars(home))
+
+
+def migrate(rows: Sequence[Vector], schema: Schema, values: Sequence[Mapping[str, Tensor]]) -> None:
+    """Give ``rows`` another schema, and each its ``values``."""
+    for row, home, own in zip(rows, stacked(schema, len(rows)), values, strict=True):
+        move(row, home.load(own))
+
+
+@dataclass(eq=False)
+class Store:
+    """Vectors under one name."""
+
+    kind: Kind
+    shared: bool
+    rows: PerWorker[Vector]
+
+
+@dataclass(eq=False)
+class ValueStore:
+    """Plain values under one name."""
+
+    defaults: dict[str, Any]
+    shared: bool
+    rows: PerWorker[SimpleNamespace]
+
+    def reset(self, row: int) -> None:
+        vars(self.rows[row]).clear()
+        vars(self.rows[row]).update(copy.deepcopy(self.defaults))

@@ -1,0 +1,92 @@
+"""The training loaders, as Lightning sees them and as the engine gets them."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.feed import Feed, Loaders
+from lightning_dopt._engine.data.sources import Source, StreamSource
+from lightning_dopt._engine.position import Position
+from lightning_dopt._lightning import hooks
+
+
+class WorkerLoader:
+    """``trainer.train_dataloader``: the user's loader in all but its length, which is the steps of an epoch."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.ready = False
+
+    def __len__(self) -> int:
+        if self.source.steps is None:
+            raise TypeError("The training loader has no length.")
+        return self.source.steps
+
+    def __iter__(self) -> Iterator[Any]:
+        # Lightning prefetches as it sets up, which would cost a one-shot stream its first batch.
+        if self.ready:
+            yield from self.source.loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("source", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.source.loader, name)
+
+
+def training_loaders(trainer: pl.Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def give_loaders_back(trainer: pl.Trainer) -> None:
+    """A user's ``CombinedLoader`` may go on to another Trainer."""
+    combined = trainer.fit_loop._combined_loader
+    if combined is not None and len(combined.flattened) > 1:
+        combined.flattened = [
+            each.source.loader if isinstance(each, WorkerLoader) else each for each in combined.flattened
+        ]
+
+
+def _finite(count: float) -> int | None:
+    return None if count == float("inf") else int(count)
+
+
+def _combine(combined: Any, batches: Sequence[Any]) -> Any:
+    by_loader = dict(zip(combined.flattened, batches, strict=True))
+    return apply_to_collection(combined.iterables, WorkerLoader, by_loader.__getitem__)
+
+
+def loaders_of(trainer: pl.Trainer) -> Loaders:
+    combined, limit = trainer.fit_loop._combined_loader, trainer.limit_train_batches
+    if combined is None:
+        return Loaders([], 0, [], tuple)
+    if combined._mode == "sequential":
+        raise ValueError('Training does not support `CombinedLoader(mode="sequential")`.')
+    return Loaders(
+        sources=[loader.source for loader in combined.flattened],
+        steps=_finite(trainer.num_training_batches),
+        limits=[_finite(each) for each in combined.limits or ()],
+        combine=itemgetter(0) if isinstance(combined.iterables, WorkerLoader) else partial(_combine, combined),
+        mode=combined._mode,
+        repeats=bool(trainer.overfit_batches),  # type: ignore[attr-defined]
+        client_limit=limit if isinstance(limit, int) else None,
+    )
+
+
+def restore_data(trainer: pl.Trainer, feed: Feed, state: dict[str, Any], at: Position, transport: Transport) -> None:
+    streams = any(isinstance(source, StreamSource) for source in feed.sources)
+    if streams and hooks.defines(getattr(trainer, "datamodule", None), "load_state_dict") and at.batch and not at.last:
+        transport.warn(
+            f"To resume in mid-epoch, the training stream is read from its start and {at.batch} steps are skipped. If"
+            " the DataModule restores the stream's position too, that data is lost: have it restore the position at"
+            " the start of the epoch."
+        )
+    every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+    if not every or trainer.current_epoch - state["loaded_in"] < every:
+        trainer.fit_loop._last_train_dl_reload_epoch = state["loaded_in"]
+        feed.load_state_dict(state)

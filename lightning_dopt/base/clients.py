@@ -1,0 +1,65 @@
+"""The tools of a federated rule."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from lightning_dopt import arguments
+from lightning_dopt._engine.steps.federation import Federation
+from lightning_dopt._engine.workers.state import Worker
+
+
+class Clients:
+    """The clients and their server, which ``world.clients`` gives to a rule that has ``choose_cohort``.
+
+    A process holds one client at a time. A client that has trained keeps its own ``world.per_worker`` state.
+    """
+
+    def __init__(self, federation: Federation) -> None:
+        self._federation = federation
+
+    @property
+    def server(self) -> Worker:
+        """Every client starts from its model, which is the consensus. The rule keeps it equal on all processes."""
+        return self._federation.server.worker
+
+    @property
+    def cohort(self) -> list[int]:
+        """The clients of this round, in all processes, in ascending order."""
+        return list(self._federation.server.cohort)
+
+    @property
+    def losses(self) -> dict[int, float]:
+        """For each client of the cohort that trained last, its mean loss."""
+        return {client: float(loss) for client, loss in self._federation.losses.items()}
+
+    def samples(self, client: int) -> int:
+        """The size of a client's shard."""
+        return self._federation.source.plan.sizes[client]
+
+    def batches(self, client: int) -> int:
+        """The batches of one pass over a client's shard."""
+        return self._federation.source.plan.batches_of(client)
+
+    def keep(
+        self, personal: Sequence[str] = (), optimizer: bool = False, weight: Callable[[int], float] | None = None
+    ) -> None:
+        """Say in ``start`` what clients keep from round to round.
+
+        Args:
+            personal: Glob patterns of the entries that stay with their client, and are left out of every exchange.
+            optimizer: Whether a client keeps its optimizer's state.
+            weight: A client's weight in the mean of the personal entries, which the consensus shows.
+        """
+        federation = self._federation
+        federation.server.personal, federation.keeps_optimizers = arguments.patterns("personal", personal), optimizer
+        federation.weight_of = weight or federation.weight_of
+
+    def train(self) -> Iterator[Worker]:
+        """Train this process's part of the cohort, and yield each client when it has finished.
+
+        The next client takes over its storage, so ``add`` it to an exchange or copy what you need.
+        """
+        return self._federation.train_clients()
+
+    def train_server(self) -> None:
+        """Train the server's model for one pass over the rule's ``server_data``. It comes before :meth:`train`."""
+        self._federation.train_server()

@@ -103,7 +103,7 @@ def missing_requirement() -> str | None:
     return "this container may not make network namespaces" if probe.returncode else None
 
 
-def _plug_in(host: Host, switch: str, port: str, mbit: float | None) -> None:
+def _plug_in(host: Host, switch: str, port: str, mbit: float | None, burst: int | None, queue_ms: int) -> None:
     _run(f"ip -n {switch} link add name {port} type veth peer name {host.interface} netns {host.namespace}")
     _run(f"ip -n {switch} link set dev {port} master switch up")
     _run(f"ip -n {host.namespace} address add {host.address}/24 dev {host.interface}")
@@ -112,14 +112,17 @@ def _plug_in(host: Host, switch: str, port: str, mbit: float | None) -> None:
     if mbit is not None:
         # The bucket holds a millisecond of traffic, or it misses the rate. It also holds one offloaded 64 kB segment:
         # else the kernel cuts each into packets, and the links alone keep two cores busy.
-        burst = max(70_000, round(mbit * 125))
+        burst = burst or max(70_000, round(mbit * 125))
         for namespace, device in ((host.namespace, host.interface), (switch, port)):
-            _run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {mbit}mbit burst {burst} latency 400ms")
+            shape = f"rate {mbit}mbit burst {burst} latency {queue_ms}ms"
+            _run(f"tc -n {namespace} qdisc add dev {device} root tbf {shape}")
 
 
 @contextlib.contextmanager
-def hosts(count: int, mbit: float | None = None) -> Iterator[list[Host]]:
+def hosts(count: int, mbit: float | None = None, burst: int | None = None, queue_ms: int = 400) -> Iterator[list[Host]]:
     """``count`` hosts whose links carry ``mbit`` Mbit/s each way (None: no limit).
+
+    ``burst`` is the bytes in a link's token bucket, and ``queue_ms`` the longest that a packet waits for it.
 
     The hosts and all processes on them are removed when the block ends, or when this process does.
     """
@@ -146,7 +149,7 @@ def hosts(count: int, mbit: float | None = None) -> Iterator[list[Host]]:
             _run(f"ip netns add {name}")
         _run(f"ip -n {switch} link add name switch up type bridge")
         for index, host in enumerate(made):
-            _plug_in(host, switch, f"port{index}", mbit)
+            _plug_in(host, switch, f"port{index}", mbit, burst, queue_ms)
         yield made
     finally:
         if os.getpid() == owner:

@@ -75,7 +75,7 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
             names.remove("Decent-DP")
         steps = {name: 24 if uneven else METHODS[name].steps for name in names}
         laps: dict[str, list[Lap]] = {name: [] for name in names}
-        with hosts(count, mbit) as made:
+        with hosts(count, mbit, options.burst, options.queue_ms) as made:
             # The methods take turns, so that a drift of the machine meets all alike.
             for _, name in itertools.product(range(options.repeats), names):
                 contender = partial(train, METHODS[name], options.compute_ms / 1e3, uneven)
@@ -123,6 +123,8 @@ def main(argv: Sequence[str] | None = None) -> list[Row]:
     )
     parser.add_argument("--mbit", type=report.positive, nargs="+", default=[200, 100, 50, 1000], help="link speeds")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="beside no traffic")
+    parser.add_argument("--burst", type=report.positive, help="bytes in a link's token bucket, if not 70,000 or more")
+    parser.add_argument("--queue-ms", type=report.positive, default=400, help="the length of a link's queue")
     parser.add_argument("--compute-ms", type=report.positive, default=200, help="the sleep in a step")
     parser.add_argument(
         "--stragglers", action=argparse.BooleanOptionalAction, default=True, help="add a case of uneven step times"

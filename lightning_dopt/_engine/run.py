@@ -155,6 +155,7 @@ class Run:
 
     def start(self) -> None:
         self._connect()
+        self.transport.measure_round_trip()
         with torch.no_grad():
             self.rule.start()
 

@@ -89,9 +89,12 @@ class RandomSearch(WorkerStrategy):
         self._best = world.shared("best") if self.keep_best else None
         # `losses` is the sum over the step's batches, which share their directions and so act as one large batch.
         self._search = world.shared_values("search", losses=None, lowest=None, forward_passes=0, scored=0, kept=0)
-        self._norm = torch.zeros(())
+        self._norm, self._drawn = torch.zeros(()), dict[tuple[int, int], Vector]()
         if not self.in_place:
             self._copy, self._delta = world.shared("copy", like="scratch"), world.shared("delta", like="scratch")
+            # A small model's directions take as long to draw again as its forward pass.
+            size = sum(weight.nbytes for weight in self._theta.named.values())
+            self._keeps_directions = world.members * self.directions * size <= 2**24
 
     @override
     def local_update(self, batch: Batch) -> None:
@@ -113,6 +116,8 @@ class RandomSearch(WorkerStrategy):
         try:
             for direction in range(self.directions):
                 self._delta.normal_(self._generator(worker, direction))
+                if self._keeps_directions:
+                    self._drawn[worker, direction] = self._delta.clone()
                 for distance in (self.sigma, -self.sigma):
                     self._theta.copy_(self._copy).add_(self._delta, alpha=distance)
                     yield
@@ -165,13 +170,13 @@ class RandomSearch(WorkerStrategy):
         coefficients = self._coefficients(losses.view(-1, 2))
         if self.normalize and not coefficients.any():
             return None
-        generators = [self._generator(*each) for each in product(range(self.world.members), range(self.directions))]
+        terms = list(zip(product(range(self.world.members), range(self.directions)), coefficients, strict=True))
         if self.in_place:
-            self._descend(generators, coefficients)
+            self._descend(terms, coefficients)
             return None
         estimate = self._copy.zero_()
-        for generator, coefficient in zip(generators, coefficients, strict=True):
-            estimate.add_(self._delta.normal_(generator), alpha=coefficient)
+        for key, coefficient in terms:
+            estimate.add_(self._drawn.get(key) or self._delta.normal_(self._generator(*key)), alpha=coefficient)
         self._norm = estimate.norm()
         return losses.nanmean(), estimate
 
@@ -190,13 +195,13 @@ class RandomSearch(WorkerStrategy):
             kept &= scale > 0
         return torch.where(kept, (losses[:, 0] - losses[:, 1]) / (scale * count), 0)
 
-    def _descend(self, generators: Sequence[torch.Generator], coefficients: Tensor) -> None:
+    def _descend(self, terms: Sequence[tuple[tuple[int, int], Tensor]], coefficients: Tensor) -> None:
         """A step of plain SGD along Σ coefficient·δ, one tensor at a time."""
         weights, groups = self._theta.named, self.world.param_groups(frozen=False)
         for name, group in groups.items():
             weights[name].mul_(1 - group["lr"] * group["weight_decay"])
-        for generator, coefficient in zip(generators, coefficients, strict=True):
-            for name, delta in self._theta.noise(generator):
+        for direction, coefficient in terms:
+            for name, delta in self._theta.noise(self._generator(*direction)):
                 if group := groups.get(name, {}):
                     weights[name].addcmul_(delta, coefficient * group["lr"], value=1 if group["maximize"] else -1)
         # There is no estimate to measure, but in many dimensions the directions are orthogonal and of length √d.

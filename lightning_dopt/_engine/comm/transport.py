@@ -3,16 +3,19 @@
 import io
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_dopt._engine.comm.pacing import LARGEST_WHOLE, InBackground, Pace, receive_pieces, send_pieces
 from lightning_dopt._flat import standalone
 
 Ranks = tuple[int, ...]
@@ -49,6 +52,9 @@ class Transport:
         self.isolated = False
         self._nccl = size > 1 and device.type == "cuda" and "nccl" in dist.get_backend()
         self._groups: dict[Ranks, Any] = {self.world: None}
+        self._messages: Counter[tuple[str, int]] = Counter()
+        self._paces: dict[int, Pace] = {}
+        self._round_trip = 0.0
         self._staging: dict[tuple[str, int], Tensor] = {}
 
     def connect(self, ranks: Ranks) -> None:
@@ -58,6 +64,16 @@ class Transport:
                 self._groups[ranks] = dist.new_group(list(ranks), timeout=self.timeout)
             if self._nccl:  # it builds a communicator at first use, which must not be in the middle of an exchange
                 self.sum(torch.zeros(1, device=self.device), ranks)
+
+    def measure_round_trip(self) -> None:
+        """While the links are idle. A tiny all-reduce takes at least as long as a round trip on the longest."""
+        if not self._nccl and not self.alone():
+            times = []
+            for _ in range(4):
+                began = time.perf_counter()
+                self.sum(torch.zeros(1))
+                times.append(time.perf_counter() - began)
+            self._round_trip = min(times)
 
     def disconnect(self) -> None:
         for ranks in [ranks for ranks in self._groups if ranks != self.world]:
@@ -129,12 +145,28 @@ class Transport:
             if host is not tensor:
                 pending.landings.append((tensor, host))
             with self.guard(peer):
-                pending.requests.append((dist.irecv(host, peer), peer))
+                pending.requests.append((self._start_receive(host, peer), peer))
         for peer, tensor in sorted(sends.items()):
             host = self._on_host("send", peer, tensor)
             with self.guard(peer):
-                pending.requests.append((dist.isend(host if host is tensor else host.copy_(tensor), peer), peer))
+                pending.requests.append((self._start_send(host if host is tensor else host.copy_(tensor), peer), peer))
         return pending
+
+    def _start_receive(self, message: Tensor, peer: int) -> Any:
+        if len(message) <= LARGEST_WHOLE:
+            return dist.irecv(message, peer)
+        tag, pace = self._next_tag("receive", peer), self._paces.setdefault(peer, Pace(self._round_trip))
+        return InBackground(partial(receive_pieces, message, peer, tag, pace))
+
+    def _start_send(self, message: Tensor, peer: int) -> Any:
+        if len(message) <= LARGEST_WHOLE:
+            return dist.isend(message, peer)
+        return InBackground(partial(send_pieces, message, peer, self._next_tag("send", peer)))
+
+    def _next_tag(self, direction: str, peer: int) -> int:
+        """Threads post their pieces in no fixed order, so both ends number the messages between them."""
+        self._messages[direction, peer] += 1
+        return 2 + 2 * (self._messages[direction, peer] % 2**29)
 
     def _on_host(self, direction: str, peer: int, tensor: Tensor) -> Tensor:
         """gloo has no point-to-point calls for device memory."""

@@ -64,6 +64,13 @@ class Schema:
         return Schema(shapes, self.device)
 
 
+def with_own_storage(view: Tensor) -> Tensor:
+    """The memory of a dense ``view``, behind a storage of just its size."""
+    start = int(view.storage_offset()) * view.element_size()
+    storage = view.untyped_storage()[start : start + view.nbytes]
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride()) if view.numel() else torch.empty_like(view)
+
+
 def standalone(value: Any, copies: dict[tuple[int, torch.Size], Tensor] | None = None) -> Any:
     """``value`` with its views of flat storage copied out, since ``torch.save`` writes a view's whole storage."""
     copies = {} if copies is None else copies

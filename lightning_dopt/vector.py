@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_dopt import arguments
-from lightning_dopt._flat import Entry, Schema, chunk_width
+from lightning_dopt._flat import Entry, Schema, chunk_width, with_own_storage
 
 Scalar = float | Tensor
 
@@ -53,8 +53,13 @@ class Vector:
         return list(self.named.values())
 
     @cached_property
+    def separate(self) -> list[Tensor]:
+        """The entries for a module to hold. They are views, but savers and copiers see a storage for each."""
+        return list(map(with_own_storage, self.views)) if self.parts else self.views
+
+    @cached_property
     def pointers(self) -> list[int]:
-        return [view.data_ptr() for view in self.views]
+        return [view.data_ptr() for view in self.separate]
 
     @property
     def tensors(self) -> list[Tensor]:

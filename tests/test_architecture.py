@@ -14,7 +14,7 @@ import lightning_dopt
 
 PACKAGE = Path(lightning_dopt.__file__).parent
 # A layer may import itself and those after it. Any other module is plain maths or a tool, and comes last.
-LAYERS = ["__init__", "plotting", "callbacks", "strategies", "base", "_lightning", "_engine"]
+LAYERS = ["pytorch_lightning", "__init__", "plotting", "callbacks", "strategies", "base", "_lightning", "_engine"]
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 ON_THE_PUBLIC_API = [module for module in MODULES if module.parts[0] in ("strategies", "callbacks")]
 
@@ -44,14 +44,14 @@ def is_private(name):
 def test_imports_run_down_the_layers_and_the_lower_ones_do_without_lightning(module):
     own = depth(module.parts[0].removesuffix(".py"))
     for package, *rest in imports_of(module):
-        assert package != "lightning_dopt" or depth(rest[0]) >= own, rest
+        assert package != "lightning_dopt" or own == 0 or depth(rest[0]) >= own, rest
         is_lightning = package in ("lightning", "lightning_utilities", "pytorch_lightning")
         assert not is_lightning or depth("callbacks") <= own <= depth("_lightning"), rest
 
 
 def test_there_is_no_import_cycle():
     def file_of(parts):
-        candidates = [Path(*parts[:length]) for length in range(len(parts), 0, -1)]
+        candidates = [Path(*parts[:length]) for length in range(len(parts), 0, -1)] + [Path("__init__")]
         return next(f for each in candidates for f in (each.with_suffix(".py"), each / "__init__.py") if f in MODULES)
 
     graph = {m: {file_of(rest) for package, *rest in imports_of(m) if package == "lightning_dopt"} for m in MODULES}

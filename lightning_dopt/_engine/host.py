@@ -49,6 +49,12 @@ class Host(Protocol):
     def loss(self, batch: Any) -> Tensor | None:
         """The module's training step alone, on a batch as the loader gives it."""
 
+    def has_hook(self, name: str) -> bool:
+        """Whether the module or a callback has a hook of that name."""
+
+    def call_after_backward(self) -> None:
+        """The hooks that follow a backward pass."""
+
     def muted(self) -> AbstractContextManager[None]:
         """In here the module's step logs nothing and steps no optimizer."""
 

@@ -1,7 +1,7 @@
 """The module's gradients on remembered samples. It works with or without workers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -16,9 +16,11 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.recall import Recall
 from lightning_dopt._engine.data.sources import Source
 from lightning_dopt._engine.host import Host
+from lightning_dopt._engine.steps.masks import gradient_hooks, masks_of
 from lightning_dopt._engine.tasks import Tasks, saved_memory
 from lightning_dopt._engine.workers.optimizers import loss_scale
-from lightning_dopt._engine.workers.sandbox import rehearsal
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.sandbox import Snapshot, rehearsal, with_first_attributes
 from lightning_dopt._flat import widened
 from lightning_dopt._seeds import Stream
 from lightning_dopt.memory import EpisodicMemory
@@ -45,7 +47,9 @@ class Replay:
         memory: EpisodicMemory,
         each_task: bool,
         epochs_per_task: int | None,
+        population: Population | None = None,
     ) -> None:
+        self._population, self._masked, self._probed_in = population, False, -1
         self._host, self._transport, self._seed, self._sources = host, transport, seed, sources
         self._memory, self._each_task, self._epochs_per_task = memory, each_task, epochs_per_task
         self._tasks = Tasks(memory, seed, sources)
@@ -150,7 +154,7 @@ class Replay:
         seed = _seeds.derive(self._seed, Stream.REPLAY, len(self._memory), host.progress().updates)
         batches = enumerate(self._recall.batches(None if self._each_task else seed))
         alone = host.refusing_collectives(_UNEVEN) if transport.size > 1 else nullcontext()
-        with alone, _seeds.preserved(transport.device), rehearsal(host) as snapshot, torch.enable_grad():
+        with alone, _seeds.preserved(transport.device), self._as_first_worker() as snapshot, torch.enable_grad():
             for number, (row, samples, share) in islice(batches, transport.rank, None, transport.size):
                 _seeds.seed_globals(_seeds.derive(seed, number), transport.device)
                 loss = host.loss(self._recall.collate(samples))
@@ -160,6 +164,34 @@ class Replay:
                         if gradient is not None:
                             target.add_(gradient, alpha=share)
                 snapshot.restore()
+            self._mask(rows, weights)
+
+    @contextmanager
+    def _as_first_worker(self) -> Iterator[Snapshot]:
+        """A rehearsal from worker 0's buffers and attributes, so that it matters not which process takes a batch."""
+        host, population, transport = self._host, self._population, self._transport
+        if population is None or transport.alone():
+            with rehearsal(host, population) as snapshot:
+                yield snapshot
+            return
+        population.collect()
+        buffers = population.active.buffers
+        own = buffers.clone()
+        transport.broadcast(buffers.tensors)
+        with with_first_attributes(population, transport), rehearsal(host, population) as snapshot:
+            yield snapshot
+        buffers.copy_(own)
+
+    def _mask(self, rows: list[list[Tensor]], weights: list[Tensor]) -> None:
+        """What the user's hooks zero in a gradient stays zero. They are asked once an epoch whether they do."""
+        epoch = self._host.progress().epoch
+        if self._masked or (self._probed_in != epoch and gradient_hooks(self._host)):
+            masks = masks_of(self._host, weights)
+            self._masked = self._masked or any(bool(mask.any()) for mask in masks)
+            for row in rows:
+                for part, mask in zip(row, masks, strict=True):
+                    part.masked_fill_(mask, 0)
+        self._probed_in = epoch
 
     def report(self) -> tuple[bool, int, int]:
         """Since the last call: whether an ended task was taken up again, the updates with rows, and those replaced."""

@@ -1,6 +1,7 @@
 """One run: the engine's parts put together, and the calls that a training loop makes on them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +33,8 @@ from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.steps.updates import EndEpoch, Updates
 from lightning_dopt._engine.view import View
+from lightning_dopt._engine.workers import carryover
+from lightning_dopt._engine.workers.late_buffers import LateBuffers, warn_of_frozen_statistics
 from lightning_dopt._engine.workers.optimizers import Optimizers, loss_scale
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.population import Population
@@ -60,9 +63,11 @@ class Surroundings:
     loaders: Callable[[], Loaders]
     budget: Budget
     on_exchange: Listener | None = None
-    on_consensus: Callable[[], None] = lambda: None
+    on_consensus: Callable[[], None] | None = None
     unwatched: Collection[str] = ()
     """The loop's own attributes on the module, which are no worker's."""
+    outsiders: Sequence[Any] = ()
+    """The loop's own objects, which hold no worker's state even if the module refers to them."""
 
 
 def _shape_like(module: nn.Module, saved: dict[str, Any]) -> None:
@@ -92,14 +97,15 @@ class Run:
     ) -> None:
         self.rule, self.calls, self.setting, self.position, self.budget = rule, calls, setting, position, around.budget
         self.layout, self.transport = setting.layout, setting.transport
+        self._warned: set[str] = set()
         self.seeds = Seeds(setting.seed, self.transport.device)
         self.transport.step = position.step
         self.trainable_at_start = [name for name, weight in calls.module.named_parameters() if weight.requires_grad]
-        self.population = population = self._new_population(around.unwatched, saved)
+        self.population = population = self._new_population(around, saved)
         self.feed = Feed(around.loaders, self.transport)
 
         self.turns = Turns(population, calls, self.seeds)
-        self.handles = Handles(population, around.budget, self.turns.require_all)
+        self.handles = Handles(population, around.budget, self._before_sending)
         self.scopes = Scopes(population, self.transport, position, self.seeds, around.on_exchange)
         gradients = Channel("gradients", self.transport, rule.compression if has_one_model(rule) else None)
         self.groups = Groups(population, self.turns, calls, self.scopes, gradients, self.seeds)
@@ -108,7 +114,8 @@ class Run:
 
         self.federation = self._new_federation() if rule.is_federated else None
         self.roster: Roster = self.federation or Residents(population, self.transport)
-        self.health = Health(self.roster, calls, self.transport, position)
+        self.health = Health(population, self.roster, calls, setting.rendezvous, position)
+        self._late_buffers = LateBuffers(population, self.transport, self.roster)
         self.view = View(
             population, self.transport, self.turns, self.handles, self.health, self._consensus, around.on_consensus
         )
@@ -118,7 +125,7 @@ class Run:
         self._adjusts = getattr(rule.adjust_gradients, "__func__", None) is not Rule.adjust_gradients
 
     @torch.no_grad()
-    def _new_population(self, unwatched: Collection[str], saved: dict[str, Any] | None) -> Population:
+    def _new_population(self, around: Surroundings, saved: dict[str, Any] | None) -> Population:
         calls, layout = self.calls, layout_at(self.rule, self.layout, self.position.step)
         if saved:
             _shape_like(calls.module, saved)
@@ -128,9 +135,32 @@ class Run:
             replace(layout, group_size=saved["sharing"]) if saved else layout,
             self.transport.device,
             trained=saved["trained"] if saved else (),
-            unwatched=unwatched,
+            unwatched=around.unwatched,
+            outsiders=around.outsiders,
             loose=has_one_model(self.rule),
+            warn=self._warn_once,
         )
+
+    def _warn_once(self, message: str) -> None:
+        """Of something that only this process may have met."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=3)
+
+    def _before_sending(self, name: str) -> None:
+        self.turns.require_all(name)
+        if self.federation is None and self.layout.groups > 1:
+            self.health.note_workers()
+
+    def _after_update(self) -> None:
+        population = self.population
+        if self.federation is None:
+            population.follow_unfreezing()
+        if population.layout.group_size > 1 and self.rule.runs_backward:
+            self.health.note_losses(self.turns.losses)
+        if population.watching and population.layout.groups > 1 and self.federation is None:
+            warn_of_frozen_statistics(population)
+        self._late_buffers.settle()
 
     def _new_federation(self) -> Federation:
         parts = self.population, self.transport, self.turns, self._updates, self.calls
@@ -156,6 +186,7 @@ class Run:
     def start(self) -> None:
         self._connect()
         self.transport.measure_round_trip()
+        carryover.start_from_first(self.population, self.transport)
         with torch.no_grad():
             self.rule.start()
 
@@ -190,12 +221,14 @@ class Run:
         updates = self._updates if self.federation is None else None
         batch = Batch(step, index, ends_step, ends_epoch, every, turns, updates, self._forward, self.feed.chosen)
         self.turns.in_step, self.turns.losses, self._updates.may_end_epoch = True, {}, True
+        self.turns.skipped = False
         in_round = nullcontext() if self.federation is None else self.federation.round(turns[0])
         try:
             with self.population.stepping(), in_round, torch.no_grad():
                 if index % every == 0:
                     rule.before_step(step)
                 rule.local_update(batch)
+                self._after_update()
                 if ends_step:
                     rule.after_step(step)
         except EndEpoch:
@@ -219,6 +252,8 @@ class Run:
         if self.calls.has_end_hook and self.federation is None:
             with self.population.stepping():
                 self._updates.end_batch(turns)
+                self.population.follow_unfreezing()
+        self.population.watching = max(0, self.population.watching - 1)
         position = self.position
         position.batch, position.batches = position.batch + 1, position.batches + 1
         position.step, position.stage, position.last = position.step + ends_step, "stepped", ends_epoch
@@ -239,6 +274,7 @@ class Run:
     def close(self) -> None:
         """Leave the module with tensors of its own, and free the workers' memory."""
         self.transport.disconnect()
+        carryover.note_own_attributes(self.population)
         if self.view.display is not None:
             self.view.display.hand_over()
         for part in (*self.population.replicas, self.population, self.handles, self):

@@ -80,6 +80,7 @@ def capturing(run: Run, copy: bool = True) -> Iterator[Saved]:
             "data": run.feed.state_dict(),
             "edits": edits,
             "attributes": codec.of_common(),
+            "nested": run.population.nested.places(),
             "defaults": on_host(run.roster.defaults(), copy),
             "optimizers": {name: optimizer._state() for name, optimizer in run.optimizers.items()},
             "replay": run.replay and run.replay.state_dict(),
@@ -102,14 +103,14 @@ def keep(run: Run) -> Saved:
     )
     checksums = {name: _plain.checksum(tensor) for name, tensor in entries.items()}
     with capturing(run, copy=False) as saved:
-        return replace(saved, records=list(saved.records), broken=run.health.not_finite(), checksums=checksums)
+        return replace(saved, records=list(saved.records), broken=sorted(run.health.suspects()), checksums=checksums)
 
 
 @torch.no_grad()
 def restore(run: Run, saved: dict[str, Any]) -> None:
     """All but the data and the replay, which a run may take up without the workers, or the workers without them."""
     population, codec = run.population, Records(run.population)
-    codec.into_common(saved["attributes"])
+    codec.into_common(saved["attributes"], saved.get("nested", {}))
     with run.handles.restoring(saved["in_flight"]):
         codec.into_stores(None, saved)
         run.roster.restore(codec, saved)

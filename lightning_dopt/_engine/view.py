@@ -1,7 +1,8 @@
 """When the module shows the consensus: only while somebody looks, since it costs a collective."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from lightning_dopt._engine.steps.turns import Turns
 from lightning_dopt._engine.workers.consensus import Display
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import on_host
+from lightning_dopt._engine.workers.sandbox import with_first_attributes
 from lightning_dopt.vector import Vector
 
 
@@ -28,7 +30,7 @@ class View:
         handles: Handles,
         health: Health,
         consensus: Callable[[], tuple[Vector, Vector]],
-        finish: Callable[[], None],
+        finish: Callable[[], None] | None,
     ) -> None:
         self._population, self._transport, self._turns, self._handles = population, transport, turns, handles
         self._health, self._consensus, self._finish = health, consensus, finish
@@ -47,13 +49,14 @@ class View:
             population.share()
         with torch.no_grad():
             self._handles.receive()
-            reports = transport.from_all((self._health.not_finite(), set(population.frozen.originals)))
+            reports = transport.from_all((self._health.suspects(), set(population.frozen.originals)))
             if not trusting:
-                self._health.refuse(sorted({worker for workers, _ in reports for worker in workers}))
+                self._health.refuse([suspects for suspects, _ in reports])
             written = {name for _, names in reports for name in names}
             self.display = Display(population, transport, *self._consensus(), written)
-        if finished and not transport.isolated and not self._turns.in_step:
-            self._finish()
+        if finished and self._finish and not transport.isolated and not self._turns.in_step:
+            with with_first_attributes(population, transport):
+                self._finish()
         self.display.mark()
         return self.display
 
@@ -70,13 +73,28 @@ class View:
             yield
             return
         with _seeds.preserved(self._population.device):
-            display = self.show(finished)
+            self.show(finished)
         try:
             yield
         finally:
-            self.display = None
+            display, self.display = self.show(finished), None
             with torch.no_grad():
                 display.withdraw() if self._turns.in_step else display.close()
+
+    def for_every_replica(self, call: Callable[[], Any]) -> None:
+        """A call on an optimizer that changes the weights by its state, made outside the workers' turns."""
+        population, showing = self._population, self.display is not None
+        if self._turns.current is not None or population.loose:
+            call()
+            return
+        self.hide()
+        with nullcontext() if self._turns.in_step else population.stepping():
+            for replica in population.replicas:
+                population.switch(replica.members[0])
+                call()
+        if showing:
+            with _seeds.preserved(population.device):
+                self.show()
 
     def edits(self) -> dict[str, Tensor]:
         """Changes to the consensus that the workers have yet to get. Other changes are passed on now."""

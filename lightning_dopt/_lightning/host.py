@@ -74,6 +74,13 @@ class TrainerHost:
         with self._trainer.precision_plugin.train_step_context():
             return loss_in(self._module.training_step(*arguments))
 
+    def has_hook(self, name: str) -> bool:
+        return any(hooks.defines(owner, name) for owner in (self._module, *hooks.callbacks_of(self._trainer)))
+
+    def call_after_backward(self) -> None:
+        hooks.call_callbacks(self._trainer, "on_after_backward")
+        hooks.call_module(self._trainer, "on_after_backward")
+
     def muted(self) -> AbstractContextManager[None]:
         by_hand = [(self._module, "manual_backward", nothing), (self._trainer.strategy, "optimizer_step", nothing)]
         return patched((self._module, "log", nothing), *(() if self.automatic else by_hand))

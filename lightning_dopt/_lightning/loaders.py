@@ -18,9 +18,14 @@ from lightning_dopt._lightning import hooks
 class WorkerLoader:
     """``trainer.train_dataloader``: the user's loader in all but its length, which is the steps of an epoch."""
 
+    source: Source
+    ready: bool
+
     def __init__(self, source: Source) -> None:
-        self.source = source
-        self.ready = False
+        vars(self).update(source=source, ready=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).update({name: value}) if name == "ready" else setattr(self.source.loader, name, value)
 
     def __len__(self) -> int:
         if self.source.steps is None:

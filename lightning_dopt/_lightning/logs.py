@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
-from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.steps.turns import Turns
 from lightning_dopt._patching import patched
 
@@ -37,6 +37,10 @@ class _Entry:
         return _Entry(self.options | {"sync_dist_fn": None, "sync_dist_group": None}, latest, weighted, self.is_metric)
 
 
+def _portable(entries: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
+    return {key: entry.portable() for key, entry in entries.items()}
+
+
 def _stack(values: Any) -> Tensor:
     stacked = torch.stack(list(values))
     return stacked if stacked.dtype == torch.float64 else stacked.float()
@@ -48,11 +52,13 @@ class Logs:
     As under DDP, a step's mean is the plain mean over workers, and an epoch's is weighted by batch size.
     """
 
-    def __init__(self, trainer: pl.Trainer, transport: Transport, turns: Turns) -> None:
-        self._trainer, self._transport, self._turns = trainer, transport, turns
+    def __init__(self, trainer: pl.Trainer, rendezvous: Rendezvous, turns: Turns) -> None:
+        self._trainer, self._rendezvous, self._turns = trainer, rendezvous, turns
+        self._transport, self._recordings = rendezvous.transport, 0
+        self._posted: list[str] = []
         self._results: Any = trainer.fit_loop.epoch_loop._results
         self._entries: dict[tuple[str, str], _Entry] = {}
-        self._synced = self._warned = False
+        self._synced = False
 
     @torch.compiler.disable
     def _record(self, fx: str, name: str, value: Any, batch_size: int | None = None, **options: Any) -> None:
@@ -73,37 +79,45 @@ class Logs:
     @contextmanager
     def recording(self, everywhere: bool = False) -> Iterator[None]:
         """With ``everywhere``, all processes log the values of all workers."""
-        self._entries, self._turns.skipped = {}, False
+        self._entries, self._recordings = {}, self._recordings + 1
         with patched((self._results, "log", self._record)):
             yield
         entries = self._entries
         synced = {key: e for key, e in entries.items() if e.options["sync_dist"] and e.options["on_step"]}
         synced = {key: e for key, e in synced.items() if not e.is_metric and not e.options["rank_zero_only"]}
         if self._transport.size > 1 and everywhere:
-            entries, synced = self._gather(entries), {}
-        elif self._transport.size > 1 and (synced or (self._synced and self._turns.skipped)):
-            self._warn()
-            synced = self._gather(synced)
-        if entries:
-            self._synced = bool(synced)
+            entries, synced = self._merge(self._transport.from_all(_portable(entries))), {}
+        elif self._transport.size > 1 and (synced or self._synced or self._turns.skipped):
+            synced = self._with_others(synced)
         with patched((self._trainer.strategy, "_syncing", False)):
             for key, entry in (synced | entries).items():
                 self._hand_over(*key, entry, synced.get(key, entry), sync=not everywhere)
         self._entries = {}
 
-    def _warn(self) -> None:
-        if not self._warned:
-            self._warned = True
+    def _with_others(self, synced: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
+        """Through the key-value store. A process that skipped its step can't know whether a collective is due."""
+        topic, own = f"log/{self._recordings}", _portable(synced)
+        self._rendezvous.post(topic, own)
+        if not synced and not (self._synced and self._turns.skipped):
+            self._posted.append(topic)
+            return {}
+        if not self._synced:
+            self._synced = True
             rank_zero_warn(
                 "`self.log(..., sync_dist=True)` on every training step ties all processes together, which"
                 " undoes the gain of sparse or rare exchanges. Pass `on_step=False, on_epoch=True`, or drop"
                 " `sync_dist`."
             )
+        everyones = self._rendezvous.read(topic)
+        for read_by_all in self._posted:
+            self._rendezvous.withdraw(read_by_all)
+        self._posted = [topic]
+        return self._merge([*everyones[: self._transport.rank], own, *everyones[self._transport.rank :]])
 
-    def _gather(self, entries: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
+    def _merge(self, everyones: list[dict[tuple[str, str], _Entry]]) -> dict[tuple[str, str], _Entry]:
         merged: dict[tuple[str, str], _Entry] = {}
         device = self._transport.device
-        for theirs in self._transport.from_all({key: entry.portable() for key, entry in entries.items()}):
+        for theirs in everyones:
             for key, entry in theirs.items():
                 options = entry.options | {"sync_dist_fn": self._trainer.strategy.reduce}
                 total = merged.setdefault(key, _Entry(options, is_metric=entry.is_metric))

@@ -159,4 +159,6 @@ class DataConnector(_DataConnector):
 
     @override
     def _requires_distributed_sampler(self, dataloader: Any) -> bool:
-        return self.trainer.world_size > 1 and super()._requires_distributed_sampler(dataloader)
+        return self.trainer.num_nodes * self.trainer.num_devices > 1 and super()._requires_distributed_sampler(
+            dataloader
+        )

@@ -1,6 +1,6 @@
 """One run of the fit loop: the engine's ``Run``, and what Lightning's loop does around each of its batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.run import Run, Setting, Surroundings
 from lightning_dopt._engine.steps.updates import EndEpoch
+from lightning_dopt._engine.workers.state_edits import fingerprint
 from lightning_dopt._lightning import hooks, stock_callbacks
 from lightning_dopt._lightning.calls import calls_for
 from lightning_dopt._lightning.loaders import loaders_of
@@ -46,15 +47,17 @@ class Session:
         self._loop: Any = trainer.fit_loop.epoch_loop
         self._calls = calls_for(trainer, lambda optimizer: self.run.adjust_gradients(optimizer))
         listening = any(hooks.defines(each, "on_before_exchange", "on_after_exchange") for each in callbacks)
+        finishing = any(hasattr(each, "on_consensus") for each in callbacks)
         surroundings = Surroundings(
             loaders=partial(loaders_of, trainer),
             budget=budget,
             on_exchange=partial(hooks.call_our_hook, trainer) if listening else None,
-            on_consensus=partial(hooks.call_our_hook, trainer, "on_consensus"),
+            on_consensus=partial(hooks.call_our_hook, trainer, "on_consensus") if finishing else None,
             unwatched=_UNWATCHED,
+            outsiders=[trainer, trainer.strategy, trainer.precision_plugin, *trainer.loggers, *callbacks],
         )
         self.run: Run = Run(rule, self._calls, surroundings, setting, position, saved)
-        self._logs = Logs(trainer, setting.transport, self.run.turns)
+        self._logs = Logs(trainer, setting.rendezvous, self.run.turns)
         self._suspects = [c for c in callbacks if hooks.defines(c, "on_train_batch_start", "on_train_batch_end")]
         # A callback may be on one process only, and showing the consensus is a collective.
         names = [n for n in _EPOCH_HOOKS if any(hooks.defines(o, n) for o in (trainer.lightning_module, *callbacks))]
@@ -71,7 +74,13 @@ class Session:
         patches = [(plugin, "_after_closure", adjusted), *stock_callbacks.patches(self._trainer, run)]
         if not self._calls.automatic:
             patches.append((plugin, "backward", partial(run.groups.manual_backward, plugin.backward)))
-        return patches
+        kinds = {type(each) for each in run.population.optimizers.all if run.federation is None}
+        modes = [(kind, name) for kind in kinds for name in ("train", "eval") if callable(getattr(kind, name, None))]
+        return patches + [(kind, name, self._for_every_worker(getattr(kind, name))) for kind, name in modes]
+
+    def _for_every_worker(self, method: Callable[..., Any]) -> Callable[..., None]:
+        """A schedule-free optimizer's ``train`` and ``eval`` move the weights by its state, so each worker's differ."""
+        return lambda optimizer, *args: self.run.view.for_every_replica(partial(method, optimizer, *args))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -162,10 +171,10 @@ class Session:
         """A callback's batch hooks see one worker, so a write of theirs would depend on the layout."""
         run, weights = self.run, self.run.population.weights
         watching = bool(self._suspects) and run.layout.groups > 1 and not run.population.loose
-        versions = _versions(weights.tensors) if watching else None
+        versions = _versions(weights.tensors, run.population.watching > 0) if watching else None
         hooks.call_callbacks(self._trainer, hook, *arguments)
         undisturbed = weights is run.population.weights and run.view.display is None
-        if watching and undisturbed and versions != _versions(weights.tensors):
+        if watching and undisturbed and versions != _versions(weights.tensors, run.population.watching > 0):
             names, self._suspects = ", ".join(type(callback).__name__ for callback in self._suspects), []
             rank_zero_warn(
                 f"A callback ({names}) wrote to the weights in a batch hook. That reaches only the first worker of"
@@ -173,5 +182,5 @@ class Session:
             )
 
 
-def _versions(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
+def _versions(tensors: list[Tensor], with_values: bool) -> list[tuple[int, int, str]]:
+    return [(each._version, each.data_ptr(), repr(float(fingerprint(each))) if with_values else "") for each in tensors]

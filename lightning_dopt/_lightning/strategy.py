@@ -30,6 +30,7 @@ from lightning_dopt._engine.workers.optimizers import copy_state, with_inner
 from lightning_dopt._flat import standalone
 from lightning_dopt._lightning import checkpoints, hooks, loops, stock_callbacks
 from lightning_dopt._lightning.counters import position_of, set_counters
+from lightning_dopt._lightning.hook_watch import HookWatch
 from lightning_dopt._lightning.loaders import WorkerLoader, give_loaders_back
 from lightning_dopt._lightning.processes import Processes
 from lightning_dopt._lightning.session import Session
@@ -54,6 +55,8 @@ class Adapter(Processes):
     _resume: Resume | None = None
     _saved: saving.Saved | None = None
     _made_in_start: frozenset[str] = frozenset()
+    _hook_watch: HookWatch | None = None
+    _offered = False
     _may_save = True
     _restoring = False
     _loaders = 0
@@ -100,13 +103,51 @@ class Adapter(Processes):
         self._own_accelerator = accelerator
 
     @override
+    def __eq__(self, other: object) -> bool:
+        """A Trainer first compares its strategy with "auto". If it then refuses it, it prints :meth:`__repr__`."""
+        self._offered = self._offered or (isinstance(other, str) and other == "auto")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    @override
+    def __repr__(self) -> str:
+        if not self._offered or self._own_accelerator is not None:
+            return super().__repr__()
+        paths = "`lightning_dopt` for a `lightning.pytorch` Trainer, and from `lightning_dopt.pytorch_lightning`"
+        return f"{type(self).__name__}(...). Import it from {paths} for a `pytorch_lightning` one"
+
+    @property
+    @override
+    def world_size(self) -> int:
+        size, watch = super().world_size, self._hook_watch
+        workers = self._setting.layout.workers if self._setting else self.workers or size
+        if watch is not None and workers != size and not watch.warned and (hook := watch.module_hook()):
+            watch.warned = True
+            rank_zero_warn(
+                f"The module's `{hook}` reads `trainer.world_size`, which counts the processes ({size}) and not the"
+                f" {workers} workers, so its result depends on the layout. Use `trainer.strategy.workers`. Code that"
+                " gathers from other workers needs one worker per process."
+            )
+        return size
+
+    @override
     def __dir__(self) -> list[str]:
         """A debugger reads all that is listed."""
         return [name for name in super().__dir__() if name != "_accelerator"]
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        transient = {"_session", "_setting", "_saved", "_resume", "_callbacks", "_made_in_start", *self._made_in_start}
+        transient = {
+            "_session",
+            "_setting",
+            "_saved",
+            "_resume",
+            "_callbacks",
+            "_hook_watch",
+            "_made_in_start",
+            *self._made_in_start,
+        }
         state = {name: value for name, value in super().__getstate__().items() if name not in transient}
         return state | {"_from_children": {}}
 
@@ -123,6 +164,7 @@ class Adapter(Processes):
         if self._trainer.state.fn == "fit":
             self._check_processes()
             self._setting, self._saved, self._from_children = None, None, {}
+            self._hook_watch = HookWatch(self._trainer)
         super().setup_environment()
 
     @override
@@ -151,6 +193,8 @@ class Adapter(Processes):
         self._budget(setting.layout)
         if trainer.lr_scheduler_configs and not module.automatic_optimization:
             preflight.check_schedulers_stepped_by_hand(self.optimizers, setting.layout)
+        if not self.runs_backward and any(isinstance(each, torch.optim.LBFGS) for each in self.optimizers):
+            raise ValueError("LBFGS needs exact gradients from its closure, and this is an estimate. Use SGD or Adam.")
         self.check_setup(trainer, setting.layout.workers)
 
     def _budget(self, layout: Layout) -> Budget:
@@ -288,6 +332,8 @@ class Adapter(Processes):
 
     @override
     def teardown(self) -> None:
+        if watch := vars(self).pop("_hook_watch", None):
+            watch.close()
         if self._setting is not None:
             give_loaders_back(self._trainer)
         super().teardown()

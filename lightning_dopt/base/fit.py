@@ -39,7 +39,8 @@ class Fit:
         if self._trainer.state.fn == "fit" and not isinstance(strategy, WorkerStrategy):
             raise TypeError(
                 f"{type(callback).__name__} needs one of lightning_dopt's strategies, and the Trainer has"
-                f" {type(strategy).__name__}. `AllReduceSGD` trains as DDP does."
+                f" {type(strategy).__name__}. `AllReduceSGD` trains as DDP does. For a `pytorch_lightning` Trainer,"
+                " import both from `lightning_dopt.pytorch_lightning`."
             )
 
     @property

@@ -22,6 +22,7 @@ from lightning_dopt._engine.exchanges.routes import Router
 from lightning_dopt._engine.exchanges.scope import KINDS, Tensors
 from lightning_dopt._engine.replay import Replay
 from lightning_dopt._engine.run import Run
+from lightning_dopt._engine.steps.masks import gradient_hooks
 from lightning_dopt._engine.workers.consensus import mean_over_groups
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.sandbox import rehearsal
@@ -107,6 +108,11 @@ class World:
         groups = population.param_groups().items()
         return {name: group for name, group in groups if frozen or population.weights.named[name].requires_grad}
 
+    @property
+    def gradient_hooks(self) -> list[str]:
+        """The names of the user's hooks that may change a gradient, such as by a mask."""
+        return gradient_hooks(self._run.calls, before_step=True)
+
     # State
 
     def shared(self, name: str, like: str = "weights") -> Vector:
@@ -140,7 +146,7 @@ class World:
         if name in self._run.optimizers:
             raise ValueError(f"The rule has an optimizer named {name!r} already.")
         self._run.budget.claim(shared=0 if factory is None else 2 * vector.schema.nbytes)
-        return self._run.optimizers.setdefault(name, OuterOptimizer(factory, vector))
+        return self._run.optimizers.setdefault(name, OuterOptimizer(factory, vector, self._run.population.param_groups))
 
     def replay(self, memory: EpisodicMemory, *, each_task: bool, epochs_per_task: int | None = None) -> Replay:
         """Gradients on past tasks: one for ``each_task``, or one for a draw from all. The memory is saved.
@@ -151,7 +157,7 @@ class World:
         if not run.population.loose or run.replay is not None:
             raise ValueError("A rule can have one replay, and only if its `synchronous_steps` is `math.inf`.")
         parts = run.calls, run.transport, run.setting.seed, lambda: run.feed.sources
-        run.replay = Replay(*parts, memory, each_task, epochs_per_task)
+        run.replay = Replay(*parts, memory, each_task, epochs_per_task, run.population)
         return run.replay
 
     # Exchanges
@@ -323,7 +329,7 @@ class World:
             raise RuntimeError("A worker's own loss can be had only in the hooks of a step.")
         keys = (key,) if worker is None else (key, run.position.batches, worker.index)
         activating = nullcontext() if worker is None else run.roster.activating(worker)
-        with activating, _seeds.preserved(run.seeds.device), rehearsal(run.calls):
+        with activating, _seeds.preserved(run.seeds.device), rehearsal(run.calls, run.population):
             _seeds.seed_globals(_seeds.derive(run.seeds.of(Stream.PROBE), *keys), run.seeds.device)
             yield
 

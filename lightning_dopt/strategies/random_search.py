@@ -69,8 +69,6 @@ class RandomSearch(WorkerStrategy):
         self._check_top(workers)
         [optimizer], module = trainer.optimizers, trainer.lightning_module
         eps = max((torch.finfo(p.dtype).eps for p in module.parameters() if p.requires_grad), default=0)
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise ValueError("LBFGS needs exact gradients from its closure, and this is an estimate. Use SGD or Adam.")
         if self.sigma < eps:
             rank_zero_warn(f"`sigma={self.sigma}` drowns in the rounding of the weights. Try `sigma=0.01`.")
         if not self.in_place:
@@ -90,6 +88,8 @@ class RandomSearch(WorkerStrategy):
         # `losses` is the sum over the step's batches, which share their directions and so act as one large batch.
         self._search = world.shared_values("search", losses=None, lowest=None, forward_passes=0, scored=0, kept=0)
         self._norm, self._drawn = torch.zeros(()), dict[tuple[int, int], Vector]()
+        if self.in_place and world.gradient_hooks:
+            rank_zero_warn(f"`in_place` keeps no gradient for {world.gradient_hooks[0]} to see. A mask needs it off.")
         if not self.in_place:
             self._copy, self._delta = world.shared("copy", like="scratch"), world.shared("delta", like="scratch")
             # A small model's directions take as long to draw again as its forward pass.

@@ -4,11 +4,12 @@ A collective needs every process to know beforehand that it is coming. These are
 a request to stop, and a call that only some processes make. Until then, nothing is sent.
 """
 
+import pickle
 import threading
 import time
 import uuid
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -52,6 +53,30 @@ class Rendezvous:
                     warnings.warn(f"Still waiting for processes {missing} to call {purpose}.", stacklevel=2)
                 time.sleep(min(0.001 + waited / 10, 0.2))
         return [rank for rank in missing if rank != transport.rank]
+
+    def post(self, topic: str, value: Any) -> None:
+        """Leave a value for any process that asks. It does not wait for them."""
+        if self.store is not None and not self.transport.isolated:
+            with self.transport.guard():
+                self.store.set(f"{topic}/{self.transport.rank}", pickle.dumps(value))
+
+    def read(self, topic: str, seconds: float | None = None) -> list[Any]:
+        """The other processes' values. With ``seconds``, only those that are posted by then."""
+        transport, values = self.transport, []
+        deadline = time.monotonic() + (seconds or 0)
+        for rank in () if transport.alone() else (rank for rank in transport.world if rank != transport.rank):
+            with suppress(RuntimeError) if seconds else nullcontext(), transport.guard(rank):
+                while not self.store.check([f"{topic}/{rank}"]):
+                    late = time.monotonic() - deadline > (0 if seconds else transport.timeout.total_seconds())
+                    if late or (self.store.check([f"gone/{rank}"]) and not self.store.check([f"{topic}/{rank}"])):
+                        raise RuntimeError(f"it did not post {topic}")
+                    time.sleep(0.0005)
+                values.append(pickle.loads(self.store.get(f"{topic}/{rank}")))
+        return values
+
+    def withdraw(self, topic: str) -> None:
+        with self.transport.guard():
+            self.store.delete_key(f"{topic}/{self.transport.rank}")
 
     def leave(self) -> None:
         """Tell the others not to wait for this process."""

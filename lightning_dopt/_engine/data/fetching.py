@@ -63,18 +63,23 @@ class Fetcher:
     """A twin of the loader, with its class, collation, pinning and pool of processes, that loads what it is told."""
 
     def __init__(self, loader: DataLoader[Any], length: int = 0, in_process: bool = False) -> None:
-        self._tickets = _Tickets(length)
+        self._tickets, self._original = _Tickets(length), loader
         self._loader = copy.copy(loader)
         # A DataLoader forbids assigning these, and a subclass may have any constructor.
-        fields = vars(self._loader)
-        fields["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._tickets
+        fields: dict[str, Any] = {"sampler" if loader.batch_sampler is None else "batch_sampler": self._tickets}
         fields.update(
             dataset=_SeededDataset(loader.dataset), generator=torch.Generator(), in_order=True, _iterator=None
         )
         if in_process:
             fields.update(num_workers=0, persistent_workers=False, prefetch_factor=None, timeout=0)
+        vars(self._loader).update(fields)
+        self._own = set(fields)
 
     def fetch(self, tickets: Iterable[Ticket]) -> Iterator[Any]:
+        """With what has been assigned to the user's loader since, such as another ``collate_fn``."""
+        vars(self._loader).update(
+            {name: value for name, value in vars(self._original).items() if name not in self._own}
+        )
         self._tickets.queue = iter(tickets)
         return iter(self._loader)
 

@@ -133,19 +133,22 @@ class RankPlan(Plan):
     """The batches that each rank gets from Lightning under DDP."""
 
     def __init__(
-        self, size: int, layout: Layout, batching: Batching, seed: int, shuffle: bool, draws: Draws | None
+        self, items: Any, layout: Layout, batching: Batching, seed: int, shuffle: bool, draws: Draws | None
     ) -> None:
+        size = len(items)
         each = math.ceil(size / layout.workers)
         batching.check(each if worker < size else 0 for worker in range(layout.workers))
         self.steps, self.sizes, self.draws = batching.batches_in(each), [each], draws
-        self._order = DistributedSampler(range(size), 1, 0, shuffle, seed)  # type: ignore[arg-type, var-annotated]
+        self._items, self._shuffle, self._seed = items, shuffle, seed
         self._layout, self._width = layout, batching.size
 
     @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
         assert self.steps is not None
-        self._order.set_epoch(epoch)
-        table = np.resize(list(self._order), (self.sizes[0], self._layout.workers))[:, self._layout.local].T
+        # As under DDP, an epoch draws from the items as they are now, and keeps its length.
+        order: Any = DistributedSampler(self._items, 1, 0, self._shuffle, self._seed)
+        order.set_epoch(epoch)
+        table = np.resize(list(order), (self.sizes[0], self._layout.workers))[:, self._layout.local].T
         drawn = self.draws.epoch(epoch)[0] if self.draws else None
         for step in count(start):
             first = step % self.steps * self._width

@@ -88,6 +88,7 @@ class RoundSource(IndexedSource):
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
+        self.warn_if_resized()
         self.round = self.next_round()
         batches = self.fetcher.fetch(self._tickets(self.round))
         first = list(islice(batches, 1))

@@ -80,13 +80,14 @@ class IndexedSource(Source):
 
     def __init__(self, loader: DataLoader[Any], context: Context, plan: Plan, local: bool = False) -> None:
         super().__init__(loader, context)
-        self.plan, self.local = plan, local
+        self.plan, self.local, self._samples = plan, local, length_of(loader.dataset)
         self.steps = self._agree_on_steps(plan.steps) if local else plan.steps
         self.may_end_early = self.steps is None
         self.fetcher = Fetcher(loader, (self.steps or 0) * len(context.layout.local))
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
+        self.warn_if_resized()
         workers = self.context.layout.local
         indices = islice(self.plan.rows(epoch, start, done), None if stop is None else max(0, stop - start))
         tickets = (
@@ -95,6 +96,14 @@ class IndexedSource(Source):
             for worker, batch in zip(workers, row, strict=True)
         )
         return plans.dealt(self.fetcher.fetch(tickets), len(workers), range(len(workers)), 0)
+
+    def warn_if_resized(self) -> None:
+        before, self._samples = self._samples, length_of(self.loader.dataset)
+        if before != self._samples:
+            self.context.transport.warn(
+                f"The training set has changed from {before} to {self._samples} samples, but the length of an epoch"
+                " and any shards stay as they were. Pass `Trainer(reload_dataloaders_every_n_epochs=1)`."
+            )
 
     def population(self) -> Any:
         """The indices that training draws from."""
@@ -226,9 +235,9 @@ def source_of(loader: Any, partition: Any, context: Context) -> Source:
             )
         if partition is None and batching is not None:
             custom = None if _is_plain(sampler) else Draws(sampler, seed, context.epoch)
-            size = len(sampler if custom else loader.dataset)
+            items = sampler if custom else loader.dataset
             return IndexedSource(
-                loader, context, plans.RankPlan(size, layout, batching, context.sampler_seed, context.shuffle, custom)
+                loader, context, plans.RankPlan(items, layout, batching, context.sampler_seed, context.shuffle, custom)
             )
         if partition == "replicate" and sized and not by_rank and not (batching and _is_plain(sampler)):
             draws = Draws(batches, seed, context.epoch, copies=layout.workers)

@@ -17,10 +17,12 @@ from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.steps.updates import Updates
 from lightning_dopt._engine.workers.clients import ClientStore
-from lightning_dopt._engine.workers.population import Population, all_finite
+from lightning_dopt._engine.workers.overlay import Key
+from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.server import Server, Unaveraged
 from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt._engine.workers.stores import are_finite
 from lightning_dopt.vector import Vector
 
 
@@ -82,7 +84,7 @@ class Federation:
     def round(self, shown: Turn) -> Iterator[None]:
         """Around the rule's hooks. Callbacks are ``shown`` the round's first batch and its output."""
         self._shown, self._due = shown, ["server", "clients"] if self.source.server_steps else ["clients"]
-        self._updates.may_end_epoch = False
+        self._updates.may_end_epoch = self._updates.follows_unfreezing = False
         self._store.catch_up()
         try:
             yield
@@ -121,7 +123,11 @@ class Federation:
         population.collect()
         loss = torch.stack(losses).double().mean() if losses else torch.tensor(torch.nan, dtype=torch.float64)
         scaler = worker.replica.scaler
-        return _Report(loss, all_finite(worker.replica.weights), None if scaler is None else scaler.get_scale())
+        return _Report(
+            loss,
+            are_finite([worker.replica.weights], population.device)[0],
+            None if scaler is None else scaler.get_scale(),
+        )
 
     def train_server(self) -> None:
         """On process 0, which then hands the result to the others."""
@@ -153,8 +159,12 @@ class Federation:
                     " `on_train_epoch_end`, which runs once a round."
                 )
         self._training = None
-        everyones = self._transport.from_all({client: report.on_host() for client, report in reports.items()})
-        self._note(plan, dict(sorted(pair for theirs in everyones for pair in theirs.items())))
+        frozen = self._population.frozen.parameters
+        news = {k: report.on_host() for k, report in reports.items()}, [n for n in frozen if frozen[n].requires_grad]
+        everyones = self._transport.from_all(news)
+        for name in (name for _, unfrozen in everyones for name in unfrozen):  # a process may have had no client
+            frozen[name].requires_grad_(True)
+        self._note(plan, dict(sorted(pair for theirs, _ in everyones for pair in theirs.items())))
         self._fill_in_for_idle_processes()
 
     def _note(self, plan: Round, reports: dict[int, _Report]) -> None:
@@ -200,8 +210,22 @@ class Federation:
             self._store.mean_into(entries, self._transport, self._count, self.weight_of)
         return weights, buffers
 
-    def not_finite(self) -> list[int]:
-        return self._diverged or ([self._count] if self._population.not_finite() else [])
+    def diverged(self) -> list[int]:
+        return self._diverged
+
+    def contributors(self) -> dict[int, float]:
+        return {client: self.weight_of(client) for client in self.server.cohort}
+
+    def own_values(self, key: Key) -> dict[int, Tensor]:
+        boxes = {client: record["attributes"].get(key, []) for client, record in self._store.records.items()}
+        return {client: box[0] for client, box in boxes.items() if box and isinstance(box[0], Tensor)}
+
+    def forget(self, key: Key) -> None:
+        for attributes in (
+            self._population.active.attributes,
+            *(r["attributes"] for r in self._store.records.values()),
+        ):
+            attributes.pop(key, None)
 
     def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
         self._store.catch_up()

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.groups import Groups
+from lightning_dopt._engine.steps.masks import gradient_hooks, pass_through_hooks
 from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.workers.frozen import same
 from lightning_dopt._engine.workers.optimizers import loss_scale
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.sandbox import rehearsal
+from lightning_dopt._engine.workers.state_edits import fingerprint
 from lightning_dopt._seeds import Stream
 from lightning_dopt.vector import Vector
 
@@ -56,13 +59,30 @@ class Forward:
 
     def _pass(self, turn: Turn) -> Any:
         self._turns.enter(turn, Stream.STEP)
-        return None if turn.batch is None else self._calls.training_step(_copy_of(turn.batch), turn.index)
+        weights = self._population.weights.named if self._population.watching else {}
+        before = {name: fingerprint(weight) for name, weight in weights.items()}
+        try:
+            output = None if turn.batch is None else self._calls.training_step(_copy_of(turn.batch), turn.index)
+        except RuntimeError as error:
+            if "require grad" not in str(error):
+                raise
+            raise RuntimeError(
+                "This rule runs `training_step` with gradients off, and the step differentiates. Put that part of it"
+                " under `with torch.enable_grad():`."
+            ) from error
+        self._population.weights.reclaim(turn.worker.replica.weights)  # an RNN may have moved its weights
+        for name in (name for name in before if not same(before[name], fingerprint(weights[name]))):
+            self._population.warn(
+                f"The step itself writes to the weight `{name}`, and this rule moves the weights between its passes,"
+                " so the write may be lost or repeated. Freeze that weight, or write in `on_train_batch_end`."
+            )
+        return output
 
     def losses(self, turn: Turn, group: list[Turn], moves: Iterator[Any], losses: Tensor) -> None:
         """Fill ``losses``, one after each of ``moves``. Only the last pass leaves a trace."""
-        with self._turns.sparing(turn, group, weights=False), turn.label(), self._calls.without_autocast():
+        with self._turns.sparing(turn, group, weights=()), turn.label(), self._calls.without_autocast():
             with ExitStack() as stack:
-                snapshot = stack.enter_context(rehearsal(self._calls))
+                snapshot = stack.enter_context(rehearsal(self._calls, self._population))
                 for index, target in enumerate(losses):
                     next(moves)
                     if index + 1 == len(losses):
@@ -80,7 +100,7 @@ class Forward:
     def loss(self, turn: Turn) -> Tensor:
         loss = torch.zeros((), dtype=torch.float64, device=self._population.device)
         self._population.switch(turn.worker)
-        with self._calls.without_autocast(), rehearsal(self._calls):
+        with self._calls.without_autocast(), rehearsal(self._calls, self._population):
             _put(loss, self._pass(turn))
         self._turns.current = None
         return loss
@@ -100,6 +120,10 @@ class Forward:
             if (scale := loss_scale(self._calls.scaler_holder, population.device)) is not None:
                 gradient.mul_(scale)
         trainable = {weight: name for name, weight in population.weights.named.items() if weight.requires_grad}
-        population.set_gradients({weight: gradient.named.get(name) for weight, name in trainable.items()})
+        gradients = {weight: gradient.named[name] for weight, name in trainable.items() if name in gradient.named}
+        if gradient_hooks(self._calls):
+            pass_through_hooks(self._calls, gradients)
+        else:
+            population.set_gradients(gradients)
         self._groups.sparsify()
         return loss

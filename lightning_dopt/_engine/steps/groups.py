@@ -12,11 +12,13 @@ from lightning_dopt._engine.exchanges.gradients import GradientMean
 from lightning_dopt._engine.exchanges.scope import Scopes
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.workers.frozen import same
 from lightning_dopt._engine.workers.optimizers import loss_scale
 from lightning_dopt._engine.workers.overlay import Values
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.state import ReplicaState
 from lightning_dopt._seeds import Seeds, Stream
+from lightning_dopt.vector import Vector
 
 
 class Groups:
@@ -31,6 +33,8 @@ class Groups:
         self._after_backward: Values | None = None
         embeddings = (m for m in population.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._sparse = {module.weight for module in embeddings if module.sparse}
+        self._written: dict[str, Tensor | None] = {}
+        """The weights that the step itself writes, each with what the previous member has made of it."""
         self.blocked = False
 
     def reduces(self) -> bool:
@@ -40,7 +44,7 @@ class Groups:
         return (population.layout.group_size > 1 or watched) and bool(population.weights.tensors)
 
     def _begin(self, replica: ReplicaState) -> GradientMean:
-        weights, layout = self._population.weights, self._population.layout
+        weights, layout = self._population.differentiated, self._population.layout
         # The means become the gradients, so replicas can share their storage only if nobody keeps those.
         owner = replica if self._calls.keeps_gradients else None
         if owner not in self._means or self._means[owner].schema is not weights.schema:
@@ -49,7 +53,7 @@ class Groups:
         return self._means[owner]
 
     def _gradients(self) -> dict[str, Tensor]:
-        return {name: p.grad for name, p in self._population.weights.named.items() if p.grad is not None}
+        return {name: p.grad for name, p in self._population.differentiated.named.items() if p.grad is not None}
 
     def _finish(
         self, mean: GradientMean, replica: ReplicaState, held: dict[int, dict[str, Tensor]], losses: list[Tensor | None]
@@ -61,7 +65,7 @@ class Groups:
             mean.add([gradients.get(name) for name in mean.schema.names], loss)
         means, loss = mean.finish()
         population.switch(replica.members[0])
-        population.set_gradients(dict(zip(population.weights.tensors, means, strict=True)))
+        population.set_gradients(dict(zip(population.differentiated.tensors, means, strict=True)))
         first = replica.index * population.layout.group_size
         self._scopes.close("gradients", lambda: {first: self._gradients()}, replica.index)
         self.sparsify()
@@ -77,6 +81,31 @@ class Groups:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
 
+    @contextmanager
+    def _sparing(self, turn: Turn, group: list[Turn]) -> Iterator[None]:
+        """As under DDP, every member finds the weights alike, and a write that all make counts once."""
+        population, weights = self._population, turn.worker.replica.weights
+        before = weights.clone() if population.watching and len(group) > 1 else None
+        with self._turns.sparing(turn, group, self._written.keys() & weights.named.keys()):
+            yield
+            if before is not None:
+                population.reclaim()
+                self._compare(weights, before, turn is group[0])
+        if before is not None and turn is not group[-1]:
+            weights.copy_(before)
+
+    def _compare(self, weights: Vector, before: Vector, first: bool) -> None:
+        for name, now in weights.named.items():
+            if name in self._written or not same(now, before.named[name]):
+                previous = None if first else self._written.get(name, before.named[name])
+                if previous is not None and not same(now, previous):
+                    self._population.warn(
+                        f"The step itself writes to the weight `{name}`, differently in workers that share it, so the"
+                        " result depends on the number of processes. Make the write in `on_train_batch_start`, for all"
+                        " rows alike, or keep the tensor as a buffer."
+                    )
+                self._written[name] = now.clone()
+
     def backward(self, group: list[Turn], boundary: bool) -> Tensor | None:
         """Every local member's backward pass, then at a boundary the group's mean gradient and loss."""
         turns, population, replica = self._turns, self._population, group[0].worker.replica
@@ -85,8 +114,8 @@ class Groups:
                 self._count_alone()
             return turns.backward(group[0])
         if not boundary:
-            for turn, sparing in turns.each(group, weights=False):
-                with sparing, turn.label():
+            for turn in group:
+                with self._sparing(turn, group), turn.label():
                     turns.enter(turn, Stream.STEP)
                     turns.backward(turn)
             return None
@@ -94,14 +123,15 @@ class Groups:
         mean, holding = self._begin(replica), self._scopes.are_read
         held, losses = {}, []
         with self._calls.delaying_after_backward():  # as under DDP, those hooks see the mean
-            for turn, sparing in turns.each(group, weights=False):
-                with sparing, turn.label(), mean.overlapping() if turn is group[-1] and not holding else nullcontext():
+            for turn in group:
+                overlapping = mean.overlapping() if turn is group[-1] and not holding else nullcontext()
+                with self._sparing(turn, group), turn.label(), overlapping:
                     turns.enter(turn, Stream.STEP)
                     losses.append(turns.backward(turn))
                 if holding:
                     held[turn.worker.index] = self._gradients()
                 else:
-                    mean.add([parameter.grad for parameter in population.weights.tensors], losses[-1])
+                    mean.add([parameter.grad for parameter in population.differentiated.tensors], losses[-1])
                 population.set_gradients({})
         loss = self._finish(mean, replica, held, losses)
         self.unite(group[0])

@@ -1,6 +1,6 @@
 """Whose turn it is: the local workers use the one module one after another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +55,7 @@ class Turns:
 
     def enter(self, turn: Turn, stream: Stream, *keys: int) -> None:
         self._population.switch(turn.worker)
+        self._population.let_buffers_grow()
         self.current = turn
         self._seeds.seed_globals(stream, *turn.key, *keys)
 
@@ -63,12 +64,14 @@ class Turns:
             self.enter(turn, Stream.TRANSFER)
         turn.batch = self._calls.to_device(turn.batch)
 
-    def sparing(self, turn: Turn, group: Sequence[Turn], weights: bool) -> AbstractContextManager[None]:
+    def sparing(self, turn: Turn, group: Sequence[Turn], weights: Collection[str]) -> AbstractContextManager[None]:
         """For one of the turns on a replica: a context in which its writes to the replica count once for all."""
         self._population.switch(turn.worker)
         return nullcontext() if turn is group[-1] else self._population.sparing_replica(weights)
 
-    def each(self, group: Sequence[Turn], weights: bool) -> Iterator[tuple[Turn, AbstractContextManager[None]]]:
+    def each(
+        self, group: Sequence[Turn], weights: Collection[str]
+    ) -> Iterator[tuple[Turn, AbstractContextManager[None]]]:
         return ((turn, self.sparing(turn, group, weights)) for turn in group)
 
     def take_output(self, turn: Turn, output: Any) -> Tensor | None:

@@ -29,6 +29,8 @@ def _by_replica(turns: list[Turn]) -> list[list[Turn]]:
 class Updates:
     def __init__(self, population: Population, turns: Turns, groups: Groups, calls: Calls) -> None:
         self._population, self._turns, self._groups, self._calls = population, turns, groups, calls
+        self.follows_unfreezing = True
+        """Not in a federated round, where some processes may have no client to notice it with."""
         self.may_end_epoch = True
         """Only before any worker has begun the batch."""
 
@@ -50,6 +52,8 @@ class Updates:
         with first.label() if alone else record_function(f"dopt::step group {replica.index}"):
             calls.begin_update()
             self._start_batch(group)
+            if calls.has_start_hook and self.follows_unfreezing:
+                self._population.follow_unfreezing()
             self._turns.enter(first, Stream.STEP)
             closure = partial(passes or self._groups.backward, group, boundary)
             if not calls.automatic:
@@ -70,7 +74,9 @@ class Updates:
                 self._turns.losses[turn.worker.index] = turn.output["loss"]
 
     def _start_batch(self, group: list[Turn]) -> None:
-        for turn, sparing in self._turns.each(group, weights=True) if self._calls.has_start_hook else ():
+        for turn, sparing in (
+            self._turns.each(group, self._population.weights.named) if self._calls.has_start_hook else ()
+        ):
             with sparing:
                 self._turns.enter(turn, Stream.STEP, 0)
                 goes_on = self._calls.start_batch(turn.batch, turn.index)
@@ -85,7 +91,7 @@ class Updates:
 
     def end_batch(self, turns: list[Turn]) -> None:
         for group in _by_replica(turns) if self._calls.has_end_hook else ():
-            for turn, sparing in self._turns.each(group, weights=True):
+            for turn, sparing in self._turns.each(group, self._population.weights.named):
                 with sparing:
                     self._turns.enter(turn, Stream.BATCH_END)
                     self._calls.end_batch(turn.output, turn.batch, turn.index)

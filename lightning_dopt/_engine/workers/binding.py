@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_dopt._engine.workers.ties import Tie
 from lightning_dopt._flat import Schema
 from lightning_dopt.vector import Vector
 
@@ -13,40 +14,63 @@ Slot = tuple[dict[str, Any], str]
 
 
 class Binding:
-    """Some of a module's tensors, and their places in a vector."""
+    """Some of a module's tensors, and their places in a vector. ``ties`` are further tensors in the same memory."""
 
     def __init__(
-        self, tensors: Mapping[str, Tensor], device: torch.device, slots: Mapping[str, Slot] | None = None
+        self,
+        tensors: Mapping[str, Tensor],
+        device: torch.device,
+        slots: Mapping[str, Slot] | None = None,
+        ties: Mapping[str, Tie] | None = None,
     ) -> None:
-        self.named = dict(tensors)
+        self.named, self.ties = dict(tensors), dict(ties or {})
         self.tensors = list(tensors.values())
         self.schema = Schema(tensors, device)
         self._shapes = [tensor.shape for tensor in self.tensors]
-        self._slots = [(*slots[name], tensor) for name, tensor in tensors.items()] if slots else []
+        self._slots = {name: (*slots[name], tensor) for name, tensor in tensors.items()} if slots else {}
 
-    def point(self, vector: Vector) -> None:
-        for tensor, view in zip(self.tensors, vector.views, strict=True):
-            tensor.data = view
+    def point(self, vector: Vector, copies: bool = False) -> None:
+        """With ``copies`` the module may resize them, and :meth:`reclaim` brings the values home."""
+        for tensor, view in zip(self.tensors, vector.separate, strict=True):
+            tensor.data = view.clone() if copies else view
+        self.tie()
+
+    def tie(self) -> None:
+        for tie in self.ties.values():
+            tie.tensor.data = tie.view_of(self.named[tie.to].data)
+
+    def tied_entries(self, vector: Vector) -> dict[str, Tensor]:
+        return {name: tie.view_of(vector.named[tie.to]) for name, tie in self.ties.items()}
 
     def reclaim(self, vector: Vector) -> None:
-        """Bring home what the module rebound: ``p.data = p.data.clamp(...)``, ``self.buffer = ...``."""
-        for holder, key, tensor in self._slots:
+        """Bring home what the module rebound: ``p.data = p.data.clamp(...)``, ``self.buffer = ...``.
+
+        A buffer that is replaced by one of another shape, or grows from a placeholder, is left in the module. There
+        it becomes an attribute of its worker.
+        """
+        for holder, key, tensor in self._slots.values():
             value = holder[key] if key in holder else None  # noqa: SIM401 - TorchScript's holder has no `get`
-            # A buffer that changes its shape or dtype becomes an attribute of its worker.
             if value is not tensor and value is not None and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
                 tensor.data.copy_(value.detach())
                 holder[key] = tensor
         resized = bool(self._slots) and list(map(Tensor.size, self.tensors)) != self._shapes
         if not resized and list(map(Tensor.data_ptr, self.tensors)) == vector.pointers:
             return
-        for (name, tensor), view in zip(self.named.items(), vector.views, strict=True):
-            if tensor.data_ptr() != view.data_ptr() or tensor.shape != view.shape:
-                if (tensor.shape, tensor.dtype, tensor.device) != (view.shape, view.dtype, view.device):
-                    raise RuntimeError(
-                        f"The shape, dtype or device of {name} changed in mid-step. Make that change in an epoch hook,"
-                        " or run one batch through the module before `fit`."
-                    )
-                tensor.data = view.copy_(tensor.data)
+        for (name, tensor), view in zip(self.named.items(), vector.separate, strict=True):
+            if tensor.data_ptr() == view.data_ptr() and tensor.shape == view.shape:
+                continue
+            if (tensor.shape, tensor.dtype, tensor.device) == (view.shape, view.dtype, view.device):
+                view.copy_(tensor.data)
+            elif name in self._slots and view.numel() <= 1 and tensor.device == view.device:
+                holder, key, _ = self._slots[name]
+                holder[key] = tensor.data
+            else:
+                raise RuntimeError(
+                    f"The shape, dtype or device of {name} changed in mid-step. Make that change in an epoch hook,"
+                    " or run one batch through the module before `fit`."
+                )
+            tensor.data = view
+        self.tie()
 
     def sources_of(self, new: "Binding") -> dict[str, str]:
         """For each entry of ``new`` that goes on from one of this binding, that one's name. Pruning renames."""

@@ -108,6 +108,7 @@ class ClientStore:
 
     def adopt(self, client: int, record: Record) -> None:
         population, self.records[client] = self._population, record
+        population.nested.take_up(record.get("nested", {}), population.parameters)
         for field, overlay, values in (
             ("attributes", population.attributes, record["attributes"]),
             ("settings", population.optimizers.settings, record["replica"].get("settings", {})),

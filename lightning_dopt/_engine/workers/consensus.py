@@ -12,6 +12,7 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.workers.binding import Binding
 from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.state_edits import StateEdits
 from lightning_dopt._flat import chunks
 from lightning_dopt._patching import patched
 from lightning_dopt.vector import Vector
@@ -78,6 +79,7 @@ class Display:
         for binding, vector in self._shown:
             binding.point(vector)
         population.set_gradients({})
+        self._state_edits = StateEdits(population)
         self._reference: dict[str, Tensor] = {}
         self._assigned: dict[Key, bool] = {}
 
@@ -112,7 +114,8 @@ class Display:
             yield
 
     def share(self) -> None:
-        self._population.share([key for key, unchanged in self._assigned.items() if unchanged])
+        self._state_edits.share()
+        self._population.share([key for key, unchanged in self._assigned.items() if unchanged], watch=True)
         self._assigned = {}
 
     def close(self) -> None:
@@ -132,3 +135,4 @@ class Display:
         for binding, _ in self._copies():
             for tensor in binding.tensors:
                 tensor.data = tensor.data.clone()
+            binding.tie()

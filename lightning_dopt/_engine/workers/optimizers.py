@@ -57,9 +57,14 @@ class Optimizers:
         self._current, self._holder = current, scaler_holder
         self._scaler = getattr(scaler_holder, "scaler", None)
         self._signature: list[Any] = []
+        self._held: list[Any] = []
         self._filled: set[Optimizer] = set()
         self.all: list[Optimizer] = []
         self.settings = Overlay(ignored=["state", "param_groups", "params", "_opt_called"])
+
+    def note(self, reachable: Iterable[Any]) -> None:
+        """Beside the loop's own, a module may keep optimizers and schedulers anywhere."""
+        self._held = [each for each in reachable if isinstance(each, Optimizer | LRScheduler)]
 
     def fresh_scaler(self) -> Any:
         return copy.deepcopy(self._scaler)
@@ -69,6 +74,11 @@ class Optimizers:
         owners = [replica.settings for replica in replicas]
         self.settings.share(owners)
         optimizers, schedulers = self._current()
+        if self._held:
+            # A wrapper that only passes calls on, as Lightning's does, has no state of its own.
+            held = [each for each in self._held if isinstance(each, Optimizer) and "state" in vars(each)]
+            optimizers = list(dict.fromkeys([*optimizers, *held]))
+            schedulers = list(dict.fromkeys([*schedulers, *(s for s in self._held if isinstance(s, LRScheduler))]))
         signature = [*optimizers, *schedulers, *(group for each in optimizers for group in each.param_groups)]
         if list(map(id, signature)) != list(map(id, self._signature)):
             self._signature, self.all = signature, with_inner(optimizers, Optimizer)

@@ -16,8 +16,10 @@ class OuterOptimizer:
     It sees the model tensor by tensor, as layer-wise optimizers need.
     """
 
-    def __init__(self, factory: Callable[..., Optimizer] | None, model: Vector) -> None:
-        self._factory, self._model = factory, model
+    def __init__(
+        self, factory: Callable[..., Optimizer] | None, model: Vector, trained: Callable[[], Collection[str]]
+    ) -> None:
+        self._factory, self._model, self._trained = factory, model, trained
         self._parameters: dict[str, nn.Parameter] = {}
         self._optimizer: Optimizer | None = None
 
@@ -36,14 +38,17 @@ class OuterOptimizer:
         return self._optimizer
 
     def step(self, change: Vector) -> None:
-        """Step with the gradient ``−change``, where ``change`` is the mean of x − c. It is overwritten."""
-        if self._factory is None:
-            for name, value in change.named.items():
-                self._model.named[name].add_(value)
-        elif change.named:
-            optimizer = self._bind(change.named)
-            for name, gradient in change.mul_(-1).named.items():
-                self._parameters[name].grad = gradient
+        """Step with the gradient ``−change``, where ``change`` is the mean of x − c. It is overwritten.
+
+        Weights that none of the module's optimizers has, such as an averaged copy, simply move by their change.
+        """
+        trained = () if self._factory is None else self._trained() or change.named
+        for name in change.named.keys() - set(trained):
+            self._model.named[name].add_(change.named[name])
+        if stepped := [name for name in change.named if name in trained]:
+            optimizer = self._bind(stepped)
+            for name in stepped:
+                self._parameters[name].grad = change.named[name].neg_()
             optimizer.step()
             optimizer.zero_grad()
 

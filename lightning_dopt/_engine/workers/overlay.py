@@ -68,14 +68,16 @@ class Overlay:
             self.defaults.setdefault(key, before)
             own[key] = now
 
-    def share(self, owners: list[Values], assigned: Iterable[Key] = ()) -> None:
-        """What was rebound since the last look, or ``assigned`` the value that it had, is everyone's."""
-        for key in [*(key for key, _, _ in self._changes()), *assigned]:
+    def share(self, owners: list[Values], assigned: Iterable[Key] = ()) -> list[Key]:
+        """What was rebound since the last look, or ``assigned`` the value that it had, is everyone's. Returns which."""
+        keys = [*(key for key, _, _ in self._changes()), *assigned]
+        for key in keys:
             self.common[key] = self.get(key)
             if key in self.defaults:
                 del self.defaults[key]
                 for own in owners:
                     own.pop(key, None)
+        return keys
 
     def adopt(self, values: Values) -> Values:
         """Make saved ``values`` fit to be an owner's."""

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,11 +16,16 @@ from torchmetrics import Metric
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._engine.workers.binding import Binding, scan_buffers
 from lightning_dopt._engine.workers.frozen import Frozen, same
+from lightning_dopt._engine.workers.nested import SPACE, Nested
 from lightning_dopt._engine.workers.optimizers import Optimizers, copy_state
-from lightning_dopt._engine.workers.overlay import Key, Overlay
+from lightning_dopt._engine.workers.overlay import Key, Overlay, Values
+from lightning_dopt._engine.workers.reach import reach
 from lightning_dopt._engine.workers.state import PerWorker, ReplicaState, WorkerState
 from lightning_dopt._engine.workers.stores import Kind, Store, ValueStore, migrate, move, stacked
+from lightning_dopt._engine.workers.ties import find_ties
 from lightning_dopt.vector import Vector
+
+_WATCHED_BATCHES = 3
 
 
 class Population:
@@ -37,10 +43,17 @@ class Population:
         *,
         trained: Collection[str],
         unwatched: Collection[str],
+        outsiders: Collection[Any],
         loose: bool,
+        warn: Callable[[str], None],
     ) -> None:
         self.module, self.optimizers, self.layout, self.device = module, optimizers, layout, device
         self.attributes, self.frozen, self.loose = Overlay(unwatched), Frozen(), loose
+        self._unwatched, self._outsiders, self.warn = unwatched, outsiders, warn
+        self.nested = Nested(self.attributes, self._reach, warn)
+        self.watching = _WATCHED_BATCHES
+        """The batches for which steps are still searched for state. It starts again when the model changes."""
+        self._in_step = False
         self.stores: dict[str, Store] = {}
         self.values: dict[str, ValueStore] = {}
         self._kinds: WeakKeyDictionary[Vector, Kind] = WeakKeyDictionary()
@@ -60,6 +73,7 @@ class Population:
         for index, buffers in zip(layout.local, stacked(self.buffers.schema, len(layout.local)), strict=True):
             self.workers.append(WorkerState(index, self._replica_of(index), buffers.load(self.buffers.named)))
             self.workers[-1].replica.members.append(self.workers[-1])
+        optimizers.note(self._reach().values())
         optimizers.share(self.replicas)
         self.point(self.workers[0])
 
@@ -86,12 +100,31 @@ class Population:
             own = (f"{prefix}:buffers", key) in self.attributes.defaults
             return self.buffers.named.get(f"{prefix}.{key}".lstrip(".")) if own else value
 
-        return Binding(weights, self.device), scan_buffers(self.module, instead, self.device)
+        ties = {} if self.loose else find_ties(dict(self.module.named_parameters()), weights)
+        weights = {name: weight for name, weight in weights.items() if name not in ties}
+        return Binding(weights, self.device, ties=ties), scan_buffers(self.module, instead, self.device)
+
+    def _reach(self) -> dict[str, Any]:
+        """What a worker has rebound is its own, whatever is done to it."""
+        own = self.active.attributes if self.workers and self._in_step else {}
+        closed = [*self._outsiders, *(value for (space, _), value in own.items() if space != SPACE)]
+        return dict(reach(self.module, self._unwatched, closed))
+
+    def _look(self) -> None:
+        if self.watching and self._in_step:
+            own = self.active.attributes.values()
+            self.nested.look(self.parameters, (*self.parameters.values(), *self.buffers.tensors, *own))
 
     def _watch_module(self) -> None:
         self.parameters: dict[str, Tensor] = dict(self.module.named_parameters())
-        self.frozen.watch({name: p for name, p in self.parameters.items() if name not in self.weights.named})
-        spaces = {}
+        tied = {name: tie.tensor for name, tie in self.weights.ties.items()}
+        self.differentiated = Binding(self.weights.named | tied, self.device) if tied else self.weights
+        """All parameters that may have a gradient."""
+        self.frozen.watch({name: p for name, p in self.parameters.items() if name not in self.differentiated.named})
+        holders = [each._parameters for each in self.module.modules() if isinstance(each._parameters, dict)]
+        self._parameter_slots = [(h, key, p) for h in holders for key, p in h.items() if p is not None]
+        self._parameter_columns = [list(column) for column in zip(*self._parameter_slots, strict=True)] or [[], [], []]
+        spaces = {SPACE: self.nested.space}
         for name, module in self.module.named_modules():
             if not isinstance(module, Metric):  # metrics add up over the process's workers
                 spaces[name] = vars(module)
@@ -105,9 +138,14 @@ class Population:
         self.weights.point(worker.replica.weights)
         self.buffers.point(worker.buffers)
         self.frozen.show(worker.replica.written)
-        self.attributes.show(worker.attributes)
+        self.show_attributes(worker.attributes)
         self.optimizers.show(worker.replica)
         self.set_gradients(worker.gradients)
+        self._look()
+
+    def show_attributes(self, own: Values) -> None:
+        self.attributes.show(own)
+        self.nested.show(own)
 
     def set_gradients(self, gradients: Mapping[Tensor, Tensor | None]) -> None:
         for parameter in self.parameters.values():
@@ -117,11 +155,34 @@ class Population:
         """What the module did since the last look is the active worker's."""
         worker = self.active
         self.reclaim()
+        looked = self.nested.compare(worker.index, worker.attributes)
+        self.nested.read(in_step=True)
         self.attributes.capture(worker.attributes)
+        if looked:
+            self._look()
         self.optimizers.capture(worker.replica)
         worker.gradients = {p: gradient for p in self.parameters.values() if (gradient := p.grad) is not None}
 
+    def _reclaim_parameters(self) -> None:
+        """A parameter that the step makes anew gives its value to the old one, which the optimizer still has."""
+        holders, keys, parameters = self._parameter_columns
+        if all(map(is_, map(dict.get, holders, keys), parameters)):
+            return
+        stepped = {id(p) for each in self.optimizers.all for group in each.param_groups for p in group["params"]}
+        for holder, key, old in self._parameter_slots:
+            if (new := holder.get(key)) is old or new is None:
+                continue
+            if id(new) in stepped or (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise RuntimeError(
+                    f"A step replaced the parameter `{key}` with one of another shape, or one that it gave to an"
+                    " optimizer. Make such a change in an epoch hook, where it reaches every worker."
+                )
+            old.data.copy_(new.detach())
+            holder[key] = old
+
     def reclaim(self) -> None:
+        if self._in_step:
+            self._reclaim_parameters()
         self.weights.reclaim(self.active.replica.weights)
         self.buffers.reclaim(self.active.buffers)
         self.frozen.capture(self.active.replica.written)
@@ -136,35 +197,71 @@ class Population:
         """Within this, what the module does is the active worker's. Outside it, the first worker is active."""
         self.reclaim()
         self.share()
-        if any(parameter.requires_grad for parameter in self.frozen.parameters.values()):
-            self.restructure({})
+        self.follow_unfreezing()
         self.frozen.arm()
+        self._in_step = True
+        self._look()
         try:
             yield
         finally:
-            self.collect()
-            self.frozen.disarm()
+            try:
+                self.collect()
+            finally:
+                self._in_step = False
+                self.nested.compare(self.active.index, self.active.attributes)
+                self.frozen.disarm()
             if self.active is not self.workers[0]:
                 self.point(self.workers[0])
 
-    def share(self, assigned: Collection[Key] = ()) -> None:
-        """Give every worker the attributes and optimizer settings that were changed outside a step."""
-        self.attributes.share([worker.attributes for worker in self.workers], assigned)
+    def let_buffers_grow(self) -> None:
+        """Until the next look at the module, it may resize them in place, as observers do in their first pass."""
+        if self.watching:
+            self.buffers.reclaim(self.active.buffers)
+            self.buffers.point(self.active.buffers, copies=True)
+
+    def follow_unfreezing(self) -> None:
+        if any(parameter.requires_grad for parameter in self.frozen.parameters.values()):
+            self.restructure_in_step()
+
+    def restructure_in_step(self, own_buffers: Mapping[WorkerState, Mapping[str, Tensor]] | None = None) -> None:
+        active = self.active
+        if self._in_step:
+            self.collect()
+        self.frozen.disarm()
+        self.restructure({}, own_buffers)
+        if self._in_step:
+            self.frozen.arm()
+        self.point(active)
+
+    def share(self, assigned: Collection[Key] = (), watch: bool = False) -> None:
+        """Give every worker the attributes and optimizer settings that were changed outside a step.
+
+        With ``watch``, a new object among them counts as a change of the model.
+        """
+        owners = [worker.attributes for worker in self.workers]
+        self.nested.read(in_step=False)
+        if changed := self.attributes.share(owners, assigned):
+            values = [self.attributes.get(key) for key in changed if key[0] != SPACE]
+            if not all(value is None or isinstance(value, int | float | str) for value in values):
+                self.nested.forget_lost(owners)
+                self.watching = _WATCHED_BATCHES if watch else self.watching
+            self.nested.show(self.active.attributes)
+        if self.watching:
+            self.optimizers.note(self._reach().values())
         self.optimizers.share(self.replicas)
 
     @contextmanager
-    def sparing_replica(self, weights: bool) -> Iterator[None]:
-        """Undo what this does to the active replica, so that a write that every member makes counts once."""
+    def sparing_replica(self, weights: Collection[str]) -> Iterator[None]:
+        """Undo what this does to the active replica and to those ``weights``, so that every member starts alike."""
         self.collect()
         replica = self.active.replica
         written = {name: value.clone() for name, value in replica.written.items()}
-        kept = [view.clone() for view in replica.weights.views] if weights else None
+        kept = {name: replica.weights.named[name].clone() for name in weights}
         settings = dict(replica.settings)
         yield
         self.collect()
         replica.written, replica.settings = written, settings
-        for view, value in zip(replica.weights.views, kept or (), strict=False):
-            view.copy_(value)
+        replica.weights.load(kept)
         self.frozen.show(replica.written)
         self.optimizers.settings.show(replica.settings)
 
@@ -230,14 +327,20 @@ class Population:
                 stack.enter_context(around())
             yield
 
-    def restructure(self, edits: Mapping[str, Tensor]) -> None:
-        """Follow the module's structure as it is now, set ``edits`` for every worker, and point at the first."""
+    def restructure(
+        self, edits: Mapping[str, Tensor], own_buffers: Mapping[WorkerState, Mapping[str, Tensor]] | None = None
+    ) -> None:
+        """Follow the module's structure as it is now, set ``edits`` for every worker, and point at the first.
+
+        A new buffer starts as the module has it, but in the workers that have their ``own_buffers``.
+        """
         weights, buffers = self._scan()
         pairs = ((self.weights, weights), (self.buffers, buffers))
         moved = any(old.schema.entries != new.schema.entries for old, new in pairs)
         with self._changing(moved or bool(edits)):
             if moved:
-                self._migrate(weights, buffers)
+                self._migrate(weights, buffers, own_buffers or {})
+                self.watching = _WATCHED_BATCHES
             else:
                 weights.schema, buffers.schema = self.weights.schema, self.buffers.schema
             self.weights, self.buffers = weights, buffers
@@ -248,15 +351,19 @@ class Population:
                 self._apply(edits)
         self.point(self.workers[0])
 
-    def _migrate(self, weights: Binding, buffers: Binding) -> None:
+    def _migrate(self, weights: Binding, buffers: Binding, own: Mapping[WorkerState, Mapping[str, Tensor]]) -> None:
         sources = {weights: self.weights.sources_of(weights), buffers: self.buffers.sources_of(buffers)}
-        owners = {replica.weights: replica for replica in self.replicas}
+        owners = {replica.weights for replica in self.replicas}
+        # A weight that was unfrozen in mid-step has been stepped already.
+        fresh: dict[Vector, Mapping[str, Tensor]] = {replica.weights: replica.written for replica in self.replicas}
+        fresh |= {worker.buffers: values for worker, values in own.items()}
+        for store in (each for each in self.stores.values() if each.kind == "buffers" and not each.shared):
+            fresh |= {row: own.get(r.members[0], {}) for row, r in zip(store.rows, self.replicas, strict=True)}
 
         def values_of(vector: Vector, kind: Kind, new: Binding) -> dict[str, Tensor]:
             values = dict(new.named) if kind in ("weights", "buffers") else {}
-            if vector in owners:  # a weight unfrozen in mid-step has been stepped already
-                written = self.frozen.originals | owners[vector].written
-                values |= {name: value for name, value in written.items() if name in values}
+            changed = self.frozen.originals | dict(fresh.get(vector, {}))
+            values |= {name: value for name, value in changed.items() if name in values}
             return values | {name: vector.named[old] for name, old in sources[new].items()}
 
         for kind, rows in self._all_rows():
@@ -310,18 +417,3 @@ class Population:
             store.rows.extend(others)
         for values in self.values.values():
             values.rows.extend(copy.deepcopy(values.rows[0]) for _ in ([] if values.shared else self.replicas[1:]))
-
-    def not_finite(self) -> list[int]:
-        """The local workers whose weights are not finite. It waits for the device."""
-        if not self.weights.tensors:
-            return []
-        flags = torch.stack([all_finite(replica.weights) for replica in self.replicas]).tolist()
-        return [
-            w.index for replica, fine in zip(self.replicas, flags, strict=True) if not fine for w in replica.members
-        ]
-
-
-def all_finite(vector: Vector) -> Tensor:
-    reals = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in vector.tensors]
-    extremes = [extreme.double() for tensor in reals if tensor.numel() for extreme in torch.aminmax(tensor)]
-    return torch.stack(extremes).isfinite().all() if extremes else torch.ones((), dtype=torch.bool)

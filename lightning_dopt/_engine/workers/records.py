@@ -34,7 +34,7 @@ class Records:
         """A checkpoint's classes are checked as it is read."""
         return _plain.decode(value, self._device, trusted=True)
 
-    def _values(self, values: Values) -> Record:
+    def of_values(self, values: Values) -> Record:
         """Each value in a list of one, or of none where the entry was deleted."""
         record: dict[Any, Any] = {}
         homes = {id(tensor) for tensor in self._population.buffers.tensors} | set(map(id, self._names))
@@ -56,14 +56,14 @@ class Records:
         pending = {self._names[p]: gradient for p, gradient in worker.gradients.items()} if gradients else {}
         return {
             "buffers": on_host(worker.buffers.named, self._copy),
-            "attributes": self._values(worker.attributes),
+            **self.of_attributes(worker),
             "gradients": on_host(pending, self._copy),
         }
 
     def into_worker(self, worker: WorkerState, record: Record) -> None:
         population = self._population
         worker.buffers.load(record.get("buffers", {}))
-        worker.attributes = population.attributes.adopt(self._read_values(record["attributes"], population.attributes))
+        worker.attributes = self.attributes_in(record)
         gradients = self._decode(record.get("gradients", {}))
         worker.gradients = {population.parameters[name]: gradient for name, gradient in gradients.items()}
 
@@ -72,23 +72,30 @@ class Records:
             {self._names.get(key, (key,)): self._encode(state) for key, state in replica.states[optimizer].items()}
             for optimizer in self._population.optimizers.all
         ]
-        return {"optimizers": states, "settings": self._values(replica.settings)}
+        return {"optimizers": states, "settings": self.of_values(replica.settings)}
 
     def of_scaler(self, replica: ReplicaState) -> Record:
         return {"scaler": replica.scaler.state_dict() if replica.scaler is not None else {}}
 
     def of_attributes(self, worker: WorkerState) -> Record:
-        return {"attributes": self._values(worker.attributes)}
+        return {"attributes": self.of_values(worker.attributes), "nested": self._population.nested.places()}
+
+    def attributes_in(self, record: Record) -> Values:
+        population = self._population
+        population.nested.take_up(record.get("nested", {}), population.parameters)
+        return population.attributes.adopt(self._read_values(record["attributes"], population.attributes))
 
     def of_replica(self, replica: ReplicaState, weights: bool) -> Record:
-        own = replica.weights.named if weights else {}
+        own = replica.weights.named | self._population.weights.tied_entries(replica.weights) if weights else {}
         tensors = {"weights": on_host(own, self._copy), "written": on_host(replica.written, self._copy)}
         return tensors | self.of_optimizers(replica) | self.of_scaler(replica) | self.of_stores(replica)
 
     def into_replica(self, replica: ReplicaState, record: Record) -> None:
         population, optimizers = self._population, self._population.optimizers
         replica.weights.load(record.get("weights", {}))
-        replica.written = self._decode(record["written"])
+        written = self._decode(record["written"])
+        replica.weights.load(written)  # a client's weights may have been unfrozen since it last trained
+        replica.written = {name: value for name, value in written.items() if name in population.frozen.parameters}
         for name in replica.written:
             population.frozen.originals.setdefault(name, population.frozen.parameters[name].data)
         for optimizer, states in zip(optimizers.all, record.get("optimizers", ()), strict=False):
@@ -127,12 +134,13 @@ class Records:
         """Numbers and tensors that hooks have set for all workers. Objects, such as data sets, are left alone."""
         simple = Tensor | bool | int | float | str | None
         common = self._population.attributes.common
-        return self._values(
+        return self.of_values(
             {k: v for k, v in common.items() if all(isinstance(x, simple) for _, x in _plain.leaves(v))}
         )
 
-    def into_common(self, record: Record) -> None:
+    def into_common(self, record: Record, places: Mapping[str, bool]) -> None:
         attributes = self._population.attributes
+        self._population.nested.take_up(places, self._population.parameters)
         for key, value in self._read_values(record, attributes).items():
             attributes.put(key, value)
             attributes.common[key] = value

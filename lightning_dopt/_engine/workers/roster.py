@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.workers.consensus import mean_over_groups
+from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.state import Worker
@@ -24,8 +25,17 @@ class Roster(Protocol):
     def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
         """The weights and buffers that users see. ``weights`` are the rule's choice, in storage of their own."""
 
-    def not_finite(self) -> list[int]:
-        """The workers whose weights are not finite, as far as this process knows. It waits for the device."""
+    def diverged(self) -> list[int]:
+        """The workers that are not in memory, and are known to have ended with weights that are not finite."""
+
+    def contributors(self) -> dict[int, float]:
+        """The workers of all processes that took the latest step, with their weights in a mean."""
+
+    def own_values(self, key: Key) -> dict[int, Tensor]:
+        """On the host: the tensors that this process's workers have under an attribute."""
+
+    def forget(self, key: Key) -> None:
+        """Take an attribute from all workers."""
 
     def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
         """This process's workers, for a checkpoint."""
@@ -65,8 +75,19 @@ class Residents:
             weights = mean_over_groups(population, transport, [replica.weights for replica in replicas])
         return weights, mean_over_groups(population, transport, [replica.buffers for replica in replicas])
 
-    def not_finite(self) -> list[int]:
-        return self._population.not_finite()
+    def diverged(self) -> list[int]:
+        return []
+
+    def contributors(self) -> dict[int, float]:
+        return dict.fromkeys(range(self._population.layout.workers), 1)
+
+    def own_values(self, key: Key) -> dict[int, Tensor]:
+        values = {worker.index: worker.attributes.get(key) for worker in self._population.workers}
+        return {index: value.detach().cpu() for index, value in values.items() if isinstance(value, Tensor)}
+
+    def forget(self, key: Key) -> None:
+        for worker in self._population.workers:
+            worker.attributes.pop(key, None)
 
     def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
         for worker in self._population.workers:

@@ -1,6 +1,6 @@
 """Undoing a forward pass."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,23 +8,32 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.host import Host
 from lightning_dopt._engine.workers.optimizers import settings_of
 from lightning_dopt._engine.workers.overlay import rebound
+from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.records import Records
+from lightning_dopt._patching import nothing
 
 
 class Snapshot:
-    """A module's buffers, attributes and metrics as they are now. Other objects changed in place are not covered."""
+    """A module's buffers, attributes and metrics as they are now."""
 
-    def __init__(self, module: nn.Module, spaces: Iterable[dict[str, Any]] = ()) -> None:
+    def __init__(self, module: nn.Module, spaces: Iterable[dict[str, Any]], undo_more: Callable[[], None]) -> None:
+        self._undo_more = undo_more
         modules = list(module.modules())
-        self._spaces = [*spaces, *(space for each in modules for space in (vars(each), each._buffers))]
+        self._spaces: list[Any] = [
+            *spaces,
+            *(space for each in modules for space in (vars(each), each._buffers, each._parameters)),
+        ]
         self._spaces = [space for space in self._spaces if isinstance(space, dict)]  # TorchScript has wrappers
         self._entries = [dict(space) for space in self._spaces]
         states = [getattr(each, name) for each in modules if isinstance(each, Metric) for name in each.metric_state]
         tensors = [tensor for tensor in (*module.buffers(), *states) if isinstance(tensor, Tensor)]
         # An expanded tensor can't be written to, by the pass or by us.
-        self._tensors = [tensor.data for tensor in tensors if not tensor.is_sparse and all(tensor.stride())]
+        self._data = [(tensor, tensor.data) for tensor in tensors if not tensor.is_sparse and all(tensor.stride())]
+        self._tensors = [data for _, data in self._data]
         self._values = [tensor.clone() for tensor in self._tensors]
         self._lists = [(state, list(state)) for state in states if isinstance(state, list)]
 
@@ -34,19 +43,39 @@ class Snapshot:
                 space.update(entries)
                 for key in space.keys() - entries.keys():
                     del space[key]
+        for tensor, data in self._data:  # the pass may have resized one
+            tensor.data = data
         if self._tensors:
             torch._foreach_copy_(self._tensors, self._values)
         for state, items in self._lists:
             state[:] = items
+        self._undo_more()
 
 
 @contextmanager
-def rehearsal(host: Host) -> Iterator[Snapshot]:
+def rehearsal(host: Host, population: Population | None) -> Iterator[Snapshot]:
     """Nothing is logged in here, and the module's buffers, attributes and metrics are put back afterwards."""
     settings = {} if host.automatic else settings_of(*host.optimizers_and_schedulers())
     with host.muted():
-        snapshot = Snapshot(host.module, settings.values())
+        snapshot = Snapshot(host.module, settings.values(), population.nested.snapshot() if population else nothing)
         try:
             yield snapshot
         finally:
             snapshot.restore()
+
+
+@contextmanager
+def with_first_attributes(population: Population, transport: Transport) -> Iterator[None]:
+    """Passes that are shared out over the processes must all start from one state: that of process 0's worker."""
+    if transport.alone():
+        yield
+        return
+    codec, own = Records(population), population.active.attributes
+    record = transport.from_first(codec.of_attributes(population.active) if transport.rank == 0 else None)
+    if transport.rank > 0:
+        plain = codec.of_attributes(population.active)["attributes"]
+        population.show_attributes({key: own[key] for key in own.keys() - plain.keys()} | codec.attributes_in(record))
+    try:
+        yield
+    finally:
+        population.show_attributes(own)

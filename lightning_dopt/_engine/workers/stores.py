@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from lightning_dopt._engine.workers.state import PerWorker
-from lightning_dopt._flat import Schema
+from lightning_dopt._flat import Schema, widened
 from lightning_dopt.vector import Vector
 
 Kind = Literal["weights", "buffers", "zeros", "change", "scratch", "unknown"]
@@ -21,6 +22,14 @@ def stacked(schema: Schema, count: int) -> list[Vector]:
     """Vectors of zeros that are the rows of one ``[count, size]`` tensor for each dtype."""
     stack = schema.zeros(count)
     return [Vector.flat(schema, {part: rows[row] for part, rows in stack.items()}) for row in range(count)]
+
+
+def are_finite(vectors: Sequence[Vector], device: torch.device) -> Tensor:
+    """A flag for each, on the device. A sum is the quickest pass that a NaN or an infinity survives."""
+    flags = torch.zeros(len(vectors), dtype=torch.float64, device=device)
+    for tensors in zip(*(vector.tensors for vector in vectors), strict=True):
+        flags += torch.stack([tensor.sum(dtype=widened(tensor.dtype)) for tensor in tensors]).abs()
+    return flags.isfinite()
 
 
 def move(vector: Vector, home: Vector) -> None:

@@ -1,0 +1,125 @@
+"""Only the right weights move."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from lightning_dopt import (
+    GEM,
+    DiLoCo,
+    FedAvg,
+    RandomSearch,
+)
+from tests.modules.support import (
+    HALVES,
+    Net,
+    assert_same,
+    assert_warned_once,
+    fit,
+    local_sgd,
+    plain_local_sgd,
+    two_tasks,
+)
+
+
+def test_parameters_that_share_storage_stay_tied():
+    class Tied(Net):
+        def __init__(self):
+            super().__init__()
+            self.mirror = nn.Linear(4, 4, bias=False)
+            self.mirror.weight.data = self.body.weight.data
+
+        def features(self, x):
+            return self.mirror(super().features(x))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    assert_same(fit(Tied, local_sgd), plain_local_sgd(Tied))
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        partial(DiLoCo, period=4, partition=HALVES),
+        partial(FedAvg, partition=HALVES, server_optimizer=partial(torch.optim.Adam, lr=0.1)),
+    ],
+    ids=["DiLoCo", "FedAdam"],
+)
+def test_an_outer_optimizer_leaves_an_averaged_model_at_the_workers_mean(strategy):
+    class Averaging(Net):
+        def __init__(self):
+            super().__init__()
+            self.averaged = AveragedModel(self.head)
+
+        def training_step(self, batch, batch_idx):
+            self.averaged.update_parameters(self.head)
+            return super().training_step(batch, batch_idx)
+
+    one_round = plain_local_sgd(Averaging, period=4, epochs=1)
+    assert_same(fit(Averaging, strategy, max_epochs=1), one_round, prefix="averaged.module")
+
+
+class Pruned(Net):
+    """The first row of `body.weight` is zero, and stays so by a mask on its gradient."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where = where
+        self.register_buffer("keep", torch.tensor([[0.0], [1], [1], [1]]))
+        self.body.weight.data *= self.keep
+        if where == "register_hook":
+            self.body.weight.register_hook(lambda gradient: gradient * self.keep)
+        else:
+            setattr(self, where, self.mask)
+
+    def mask(self, *_):
+        if self.body.weight.grad is not None:
+            self.body.weight.grad *= self.keep
+
+
+def assert_still_pruned(outcome, where):
+    assert not fit(partial(Pruned, where), lambda: "auto").result["body.weight"][0].any()
+    assert outcome.result["body.weight"][0].abs().max().item() < 1e-9
+
+
+every_place = pytest.mark.parametrize("where", ["register_hook", "on_after_backward", "on_before_optimizer_step"])
+
+
+@every_place
+def test_gem_keeps_to_a_gradient_mask(where):
+    assert_still_pruned(two_tasks(partial(Pruned, where), GEM), where)
+
+
+@every_place
+def test_random_search_keeps_to_a_gradient_mask_and_in_place_names_it(where):
+    assert_still_pruned(fit(partial(Pruned, where), partial(RandomSearch, workers=2)), where)
+    assert_warned_once(fit(partial(Pruned, where), partial(RandomSearch, workers=2, in_place=True)), where)
+
+
+def test_random_search_trains_an_rnn_that_flattens_its_parameters():
+    class Packing(nn.GRU):
+        """`flatten_parameters` does nothing on a CPU. This moves the weights to one new block, as it does on CUDA."""
+
+        @torch.no_grad()
+        def flatten_parameters(self):
+            weights = list(self.parameters())
+            block = torch.cat([weight.flatten() for weight in weights])
+            for weight, part in zip(weights, block.split([weight.numel() for weight in weights]), strict=True):
+                weight.set_(part.view_as(weight))
+
+    class Recurrent(Net):
+        def __init__(self, flattens):
+            super().__init__()
+            self.body, self.flattens = Packing(4, 4), flattens
+
+        def features(self, x):
+            if self.flattens:
+                self.body.flatten_parameters()
+            return self.body(x)[0]
+
+    search = partial(RandomSearch, workers=2)
+    assert_same(fit(partial(Recurrent, True), search), fit(partial(Recurrent, False), search))

@@ -423,6 +423,12 @@ def test_the_profiler_is_told_whose_hook_is_running():
     assert {"[Callback]LambdaCallback.on_train_start", "[LightningModule]Net.on_train_start"} <= actions
 
 
+def test_torch_says_whether_a_profiler_is_running():
+    with torch.profiler.profile():
+        assert torch.autograd._profiler_enabled()
+    assert not torch.autograd._profiler_enabled()
+
+
 def test_the_store_that_started_the_processes_can_be_had_and_cloned():
     def run():
         torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))

@@ -57,16 +57,22 @@ class Health:
     def _note(self, sound: Tensor) -> None:
         torch.where(sound, self._since, self._since.clamp(max=self._position.step + 1), out=self._since)
 
-    def note_workers(self) -> None:
-        self._note(self._are_sound())
+    def _trusts_losses(self) -> bool:
+        """Under a loss scale, an overflow is routine."""
+        return getattr(self._host.scaler_holder, "scaler", None) is None
+
+    def note_workers(self, loss_follows: bool) -> None:
+        """Before an exchange. A loss at the same weights tells as much as a pass over them, and costs nothing."""
+        if not (loss_follows and self._trusts_losses()):
+            self._note(self._are_sound())
+        elif self._population.buffers.tensors:
+            self._note(self._nans_in_buffers() <= self._placeholders)
 
     def note_losses(self, losses: dict[int, Tensor]) -> None:
-        """Workers that share their weights differ in their losses. Under a loss scale, an overflow is routine."""
-        if losses and getattr(self._host.scaler_holder, "scaler", None) is None:
+        if losses and self._trusts_losses():
             fine = next(iter(losses.values())).new_zeros(())
-            self._note(
-                torch.stack([losses.get(w.index, fine).reshape(()) for w in self._population.workers]).isfinite()
-            )
+            own = [losses.get(worker.index, fine) for worker in self._population.workers]
+            self._note(torch.stack([loss.reshape(()) if loss.dim() else loss for loss in own]).isfinite())
 
     def suspects(self) -> Suspects:
         """It waits for the device, and gives the warnings that are due too."""

@@ -150,13 +150,13 @@ class Run:
     def _before_sending(self, name: str) -> None:
         self.turns.require_all(name)
         if self.federation is None and self.layout.groups > 1:
-            self.health.note_workers()
+            self.health.note_workers(loss_follows=not self.turns.losses and self.calls.automatic)
 
     def _after_update(self) -> None:
         population = self.population
         if self.federation is None:
             population.follow_unfreezing()
-        if population.layout.group_size > 1 and self.rule.runs_backward:
+        if self.layout.workers > 1 and self.federation is None and self.rule.runs_backward:
             self.health.note_losses(self.turns.losses)
         if population.watching and population.layout.groups > 1 and self.federation is None:
             warn_of_frozen_statistics(population)

@@ -5,13 +5,14 @@ processes add up, or ``Packets``, which they hand to each other.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from lightning_dopt._engine.comm.transport import Pending, Ranks, Transport
+from lightning_dopt._engine.profiling import label
 from lightning_dopt._flat import Schema, aligned, chunk_width, chunks, widened
 
 
@@ -44,13 +45,13 @@ class Channel:
             return torch.view_as_complex(torch.view_as_real(tensor).to(self.wire).to(tensor.real.dtype))
         return tensor.to(self.wire)
 
-    def starting(self) -> record_function:
+    def starting(self) -> AbstractContextManager[None]:
         """Around the packing and posting of an exchange."""
-        return record_function(f"dopt::start {self.name}")
+        return label(f"start {self.name}")
 
-    def waiting(self) -> record_function:
+    def waiting(self) -> AbstractContextManager[None]:
         """Around the wait for an exchange and its unpacking."""
-        return record_function(f"dopt::wait {self.name}")
+        return label(f"wait {self.name}")
 
     def start_sum(self, messages: Sequence[Tensor], ranks: Ranks | None = None) -> None:
         self._pending.append(self.transport.start_sum(messages, ranks))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.profiling import label
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.state import WorkerState
 from lightning_dopt._seeds import Seeds, Stream
@@ -25,8 +25,8 @@ class Turn:
     key: tuple[int, ...]
     output: Any = None
 
-    def label(self) -> record_function:
-        return record_function(f"dopt::step worker {self.worker.index}")
+    def label(self) -> AbstractContextManager[None]:
+        return label(f"step worker {self.worker.index}")
 
 
 class Turns:

@@ -6,9 +6,9 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.profiling import label
 from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.workers.population import Population
@@ -49,7 +49,7 @@ class Updates:
         """One batch of each local member of a replica, and its optimizer's step if ``boundary``."""
         calls, first, replica = self._calls, group[0], group[0].worker.replica
         alone = not calls.automatic or not (passes or self._groups.reduces())
-        with first.label() if alone else record_function(f"dopt::step group {replica.index}"):
+        with first.label() if alone else label(f"step group {replica.index}"):
             calls.begin_update()
             self._start_batch(group)
             if calls.has_start_hook and self.follows_unfreezing:

@@ -92,7 +92,7 @@ class Nested:
         """After the attributes have been shown."""
         for path, slot in self._slots.items():
             if isinstance(slot, _Data) and (SPACE, path) not in own:
-                default = self._attributes.defaults.setdefault((SPACE, path), self.space[path])
+                default: Any = self._attributes.defaults.setdefault((SPACE, path), self.space[path])
                 own[SPACE, path] = default.clone()
                 self._attributes.put((SPACE, path), own[SPACE, path])
             slot.put(self.space.get(path, ABSENT))

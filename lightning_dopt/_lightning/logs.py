@@ -31,6 +31,12 @@ class _Entry:
         given = self.options["reduce_fx"]
         return _REDUCTIONS.get(str(getattr(given, "__name__", given)).lower(), torch.mean)
 
+    def without_weight(self) -> "_Entry":
+        """Other processes' values, which must not count in this one's part of the epoch."""
+        zero = self.reduction() is torch.sum
+        weighted = [(torch.zeros_like(value) if zero else value, 0) for value, _ in self.weighted]
+        return _Entry(self.options, self.latest, weighted, self.is_metric)
+
     def portable(self) -> "_Entry":
         latest = {key: value.detach().cpu() for key, value in self.latest.items()}
         weighted = [(value.detach().cpu(), size) for value, size in self.weighted]
@@ -91,7 +97,8 @@ class Logs:
             synced = self._with_others(synced)
         with patched((self._trainer.strategy, "_syncing", False)):
             for key, entry in (synced | entries).items():
-                self._hand_over(*key, entry, synced.get(key, entry), sync=not everywhere)
+                own = entry if key in entries else entry.without_weight()
+                self._hand_over(*key, own, synced.get(key, entry), sync=not everywhere)
         self._entries = {}
 
     def _with_others(self, synced: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:

@@ -1,7 +1,9 @@
 """State that a step changes belongs to its worker, wherever the module keeps it."""
 
 import copy
+from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torchmetrics import MeanMetric
 
 from lightning_dopt import (
     GEM,
+    AllReduceSGD,
     FedAvg,
     LocalSGD,
     RandomSearch,
@@ -204,10 +207,11 @@ class Hoarding(Net):
     def __init__(self):
         super().__init__()
         self.helper, self.cache, self.layers = Helper(), {}, [None, torch.zeros(4)]
-        self.total = {"deep": [torch.zeros(4)]}
+        self.total, self.meter, self.lazy = {"deep": [torch.zeros(4)]}, SimpleNamespace(sum=torch.zeros(4)), None
 
     def on_train_epoch_start(self):
         self.total["deep"][0].zero_()
+        self.meter.sum = torch.zeros(4)
 
     def features(self, x):
         mean = x.mean(0)
@@ -216,6 +220,10 @@ class Hoarding(Net):
         self.layers[0] = mean if self.layers[0] is None else self.layers[0].lerp(mean, 0.3)
         self.total["deep"][0].add_(mean)
         shift = self.helper.mean / self.helper.count + self.cache["mean"] + self.layers[0] + self.total["deep"][0]
+        self.meter.sum += mean
+        self.cache.setdefault("made late", {"sum": torch.zeros(4)})["sum"].add_(mean)
+        self.lazy = mean.clone() if self.lazy is None else self.lazy.lerp_(mean, 0.3)
+        shift = shift + self.meter.sum + self.cache["made late"]["sum"] + self.lazy
         return super().features(x + shift / 10)
 
 
@@ -249,12 +257,12 @@ def test_an_ordinary_module_with_metrics_and_collected_outputs_is_not_warned_of(
         def __init__(self):
             super().__init__()
             self.body = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.1))
-            self.metric, self.outputs, self.scale = MeanMetric(), [], torch.ones(2)
+            self.metric, self.outputs, self.scale = MeanMetric(), defaultdict(list), torch.ones(2)
             self.save_hyperparameters({"names": ["a", "b"]})
 
         def training_step(self, batch, batch_idx):
             self.metric(loss := super().training_step(batch, batch_idx) * self.scale.mean())
-            self.outputs.append(loss.detach())
+            self.outputs["loss"].append(loss.detach())
             self.log("loss", self.metric)
             return loss
 
@@ -262,8 +270,8 @@ def test_an_ordinary_module_with_metrics_and_collected_outputs_is_not_warned_of(
             self.handles = {"trainer": self.trainer, "optimizer": self.optimizers()}
 
         def on_train_epoch_end(self):
-            assert len(self.outputs) == self.metric.weight == SAMPLES / BATCH
-            self.outputs.clear()
+            assert len(self.outputs["loss"]) == self.metric.weight == SAMPLES / BATCH
+            self.outputs["loss"].clear()
 
     assert not fit(Ordinary, ring_of_four, validate=True).warnings_with("worker")
 
@@ -294,3 +302,31 @@ def test_buffers_that_change_shape_join_the_exchanges_on_any_layout(strategy):
     one, two = fit(Quantised, strategy), fit(Quantised, strategy, 2)
     assert not one.warnings_with("buffer")
     torch.testing.assert_close(dict(one.result), dict(two.result), rtol=0, atol=1e-6)
+
+
+def test_the_search_with_no_rate_leaves_the_state_that_one_pass_a_batch_leaves():
+    class Still(Hoarding):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+        def on_train_end(self):
+            self.head.bias.data.copy_((self.lazy + self.meter.sum + self.cache["made late"]["sum"])[:2])
+
+    assert_same(fit(Still, partial(RandomSearch, workers=2, directions=2)), fit(Still, stock_ddp, 2))
+
+
+def test_a_buffers_old_value_stays_where_the_step_has_put_it():
+    class Shifting(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("current", torch.zeros(4))
+            self.register_buffer("previous", torch.zeros(4))
+            self.also_previous = torch.zeros(4)
+
+        def features(self, x):
+            hidden = super().features(x + self.previous + self.also_previous)
+            self.previous = self.also_previous = self.current
+            self.current = x.mean(0)
+            return hidden
+
+    assert_same(fit(Shifting, partial(AllReduceSGD, partition=[list(range(SAMPLES))])), fit(Shifting, lambda: "auto"))

@@ -30,11 +30,13 @@ from tests.modules.support import (
     assert_same,
     assert_warned_once,
     fit,
+    loader,
     ring,
     ring_of_four,
     run,
     samples,
     stock_ddp,
+    trainer,
     two_tasks,
 )
 
@@ -214,3 +216,19 @@ def test_safetensors_can_save_a_worker_in_a_batch_hook():
     final = fit(Exporting, ring).result
     first, second = (load_file(f"{worker}.safetensors") for worker in range(2))
     torch.testing.assert_close({name: (first[name] + second[name]) / 2 for name in first}, dict(final))
+
+
+@pytest.mark.parametrize(("reduction", "expected"), [("sum", 4 * 1 + 3 * 2), ("mean", (4 * 1 + 3 * 2) / 7)])
+def test_a_process_that_skips_a_step_does_not_count_the_others_values_again(reduction, expected):
+    class Skipping(Net):
+        def training_step(self, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (1, 2):
+                return None
+            self.log("value", 1.0 + self.global_rank, on_epoch=True, sync_dist=True, reduce_fx=reduction)
+            return super().training_step(batch, batch_idx)
+
+    def logged():
+        (each := trainer(ring(), 2, max_epochs=1)).fit(Skipping(), loader())
+        return each.callback_metrics["value_epoch"].item()
+
+    assert run(logged, 2).result == pytest.approx(expected)

@@ -1,9 +1,12 @@
 """Only the right weights move."""
 
+from collections import namedtuple
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -123,3 +126,36 @@ def test_random_search_trains_an_rnn_that_flattens_its_parameters():
 
     search = partial(RandomSearch, workers=2)
     assert_same(fit(partial(Recurrent, True), search), fit(partial(Recurrent, False), search))
+
+
+def test_gem_does_not_take_centred_gradients_for_a_mask():
+    class Centred(Net):
+        def __init__(self, by_hook):
+            super().__init__()
+            self.by_hook = by_hook
+            if by_hook:
+                self.body.weight.register_hook(lambda gradient: gradient - gradient.mean(1, keepdim=True))
+
+        def features(self, x):
+            mean = self.body.weight.mean(1, keepdim=True)
+            weight = self.body.weight if self.by_hook else self.body.weight - mean + mean.detach()
+            return F.linear(x, weight, self.body.bias).tanh()
+
+    assert_same(two_tasks(partial(Centred, True), GEM), two_tasks(partial(Centred, False), GEM))
+
+
+@pytest.mark.parametrize("kind", [namedtuple("Pair", "x y"), SimpleNamespace])
+def test_every_pass_of_the_search_gets_the_batch_as_it_was(kind):
+    class Doubling(Net):
+        def __init__(self, in_place):
+            super().__init__()
+            self.in_place = in_place
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return kind(x=batch[0], y=batch[1])
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch.x.mul_(2) if self.in_place else 2 * batch.x, batch.y), batch_idx)
+
+    search = partial(RandomSearch, workers=2)
+    assert_same(fit(partial(Doubling, True), search), fit(partial(Doubling, False), search))

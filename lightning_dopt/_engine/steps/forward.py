@@ -31,7 +31,13 @@ def _copy_of(batch: Any) -> Any:
         return batch
     if type(batch) in (list, tuple):
         return type(batch)(map(_copy_of, batch))
-    return batch.clone() if isinstance(batch, Tensor) else batch
+    if isinstance(batch, tuple):
+        return tuple.__new__(type(batch), map(_copy_of, batch))
+    if isinstance(batch, Tensor) or not hasattr(batch, "__dict__"):
+        return batch.clone() if isinstance(batch, Tensor) else batch
+    batch = copy.copy(batch)
+    vars(batch).update({name: value.clone() for name, value in vars(batch).items() if isinstance(value, Tensor)})
+    return batch
 
 
 def loss_in(output: Any) -> Any:

@@ -27,7 +27,9 @@ def masks_of(host: Host, weights: list[Tensor]) -> list[Tensor]:
     try:
         for weight in weights:
             weight.grad = None
-        pass_through_hooks(host, {weight: torch.ones_like(weight) for weight in weights})
+        # Not a constant, which a hook that centres gradients would turn into zeros.
+        generator = torch.Generator(weights[0].device).manual_seed(0)
+        pass_through_hooks(host, {w: torch.empty_like(w).uniform_(1, 2, generator=generator) for w in weights})
         return [torch.ones_like(w, dtype=torch.bool) if w.grad is None else w.grad == 0 for w in weights]
     finally:
         for weight, gradient in zip(weights, kept, strict=True):

@@ -26,6 +26,8 @@ class Binding:
         self.named, self.ties = dict(tensors), dict(ties or {})
         self.tensors = list(tensors.values())
         self.schema = Schema(tensors, device)
+        self.replaced: dict[int, Tensor] = {}
+        """By the id of each tensor that the module has put another in place of, the value that it had."""
         self._shapes = [tensor.shape for tensor in self.tensors]
         self._slots = {name: (*slots[name], tensor) for name, tensor in tensors.items()} if slots else {}
 
@@ -48,11 +50,15 @@ class Binding:
         A buffer that is replaced by one of another shape, or grows from a placeholder, is left in the module. There
         it becomes an attribute of its worker.
         """
+        rebound = []
         for holder, key, tensor in self._slots.values():
             value = holder[key] if key in holder else None  # noqa: SIM401 - TorchScript's holder has no `get`
             if value is not tensor and value is not None and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
-                tensor.data.copy_(value.detach())
-                holder[key] = tensor
+                rebound.append((tensor, value))
+                holder[key], self.replaced[id(tensor)] = tensor, tensor.detach().clone()
+        old = {id(tensor): self.replaced[id(tensor)] for tensor, _ in rebound}
+        for tensor, value in rebound:
+            tensor.data.copy_(old.get(id(value), value).detach())
         resized = bool(self._slots) and list(map(Tensor.size, self.tensors)) != self._shapes
         if not resized and list(map(Tensor.data_ptr, self.tensors)) == vector.pointers:
             return

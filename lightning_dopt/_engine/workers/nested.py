@@ -166,9 +166,9 @@ class Nested:
         self._attributes.defaults[SPACE, path], own[SPACE, path] = default, slot.get()
         self._attributes.put((SPACE, path), slot.get())
 
-    def forget_lost(self, owners: list[Values]) -> None:
-        """After attributes were set outside a step: let go of what can no longer be reached."""
-        found = self._find() if self._slots else {}
+    def forget_lost(self, owners: list[Values]) -> bool:
+        """After changes outside a step: let go of what can no longer be reached. Says whether there was any."""
+        found, known = self._find() if self._slots else {}, len(self._slots)
         alive = {id(each) for value in found.values() for each in (value, holder_of(value))}
         for path, slot in list(self._slots.items()):
             if id(slot.tensor if isinstance(slot, _Data) else slot.holder) not in alive:
@@ -176,6 +176,7 @@ class Nested:
                 self._attributes.put((SPACE, path), ABSENT)
                 for values in (self._attributes.defaults, self._attributes.common, *owners):
                     values.pop((SPACE, path), None)
+        return len(self._slots) < known
 
     def places(self) -> dict[str, bool]:
         """For :meth:`take_up`: each path, and whether it is of a tensor that is changed in place."""
@@ -209,7 +210,7 @@ def _changes(holder: Any, entries: Any) -> list[tuple[Any, Any]]:
 
 
 def _is_state(holder: Any, entries: Any, key: Any, before: Any, is_parameter: bool) -> bool:
-    """A number counts where it stands beside tensors. A new entry under a number or a tuple is being collected."""
-    if before is ABSENT and not isinstance(key, str | Tensor):
+    """A number counts where it stands beside tensors. A new list, or a new entry under a number, collects."""
+    if before is ABSENT and (not isinstance(key, str | Tensor) or isinstance(holder[key], list)):
         return False
     return is_parameter or _has_tensor(holder) or _has_tensor(entries)

@@ -107,7 +107,7 @@ class Population:
     def _reach(self) -> dict[str, Any]:
         """What a worker has rebound is its own, whatever is done to it."""
         own = self.active.attributes if self.workers and self._in_step else {}
-        closed = [*self._outsiders, *(value for (space, _), value in own.items() if space != SPACE)]
+        closed = [*self._outsiders, *own.values()]
         return dict(reach(self.module, self._unwatched, closed))
 
     def _look(self) -> None:
@@ -158,6 +158,11 @@ class Population:
         looked = self.nested.compare(worker.index, worker.attributes)
         self.nested.read(in_step=True)
         self.attributes.capture(worker.attributes)
+        for key, value in worker.attributes.items() if self.buffers.replaced else ():
+            if id(value) in self.buffers.replaced:  # as after `self.previous = self.buffer; self.buffer = ...`
+                worker.attributes[key] = self.buffers.replaced[id(value)]
+                self.attributes.put(key, worker.attributes[key])
+        self.buffers.replaced.clear()
         if looked:
             self._look()
         self.optimizers.capture(worker.replica)
@@ -240,11 +245,13 @@ class Population:
         """
         owners = [worker.attributes for worker in self.workers]
         self.nested.read(in_step=False)
-        if changed := self.attributes.share(owners, assigned):
-            values = [self.attributes.get(key) for key in changed if key[0] != SPACE]
-            if not all(value is None or isinstance(value, int | float | str) for value in values):
-                self.nested.forget_lost(owners)
-                self.watching = _WATCHED_BATCHES if watch else self.watching
+        changed = self.attributes.share(owners, assigned)
+        values = [self.attributes.get(key) for key in changed if key[0] != SPACE]
+        has_objects = not all(value is None or isinstance(value, int | float | str) for value in values)
+        lost = (watch or has_objects) and self.nested.forget_lost(owners)
+        if lost or (watch and has_objects):
+            self.watching = _WATCHED_BATCHES
+        if changed:
             self.nested.show(self.active.attributes)
         if self.watching:
             self.optimizers.note(self._reach().values())

@@ -1,6 +1,6 @@
 """Undoing a forward pass."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,13 +15,15 @@ from lightning_dopt._engine.workers.overlay import rebound
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Records
 from lightning_dopt._patching import nothing
+from lightning_dopt._plain import leaves
 
 
 class Snapshot:
     """A module's buffers, attributes and metrics as they are now."""
 
-    def __init__(self, module: nn.Module, spaces: Iterable[dict[str, Any]], undo_more: Callable[[], None]) -> None:
-        self._undo_more = undo_more
+    def __init__(self, module: nn.Module, spaces: Iterable[dict[str, Any]], population: Population | None) -> None:
+        self._undo_more = population.nested.snapshot() if population else nothing
+        own = [population.attributes.get(key) for key in population.attributes.defaults] if population else []
         modules = list(module.modules())
         self._spaces: list[Any] = [
             *spaces,
@@ -30,7 +32,11 @@ class Snapshot:
         self._spaces = [space for space in self._spaces if isinstance(space, dict)]  # TorchScript has wrappers
         self._entries = [dict(space) for space in self._spaces]
         states = [getattr(each, name) for each in modules if isinstance(each, Metric) for name in each.metric_state]
-        tensors = [tensor for tensor in (*module.buffers(), *states) if isinstance(tensor, Tensor)]
+        tensors = [
+            tensor
+            for tensor in (*module.buffers(), *states, *(leaf for _, leaf in leaves(own)))
+            if isinstance(tensor, Tensor)
+        ]
         # An expanded tensor can't be written to, by the pass or by us.
         self._data = [(tensor, tensor.data) for tensor in tensors if not tensor.is_sparse and all(tensor.stride())]
         self._tensors = [data for _, data in self._data]
@@ -57,7 +63,7 @@ def rehearsal(host: Host, population: Population | None) -> Iterator[Snapshot]:
     """Nothing is logged in here, and the module's buffers, attributes and metrics are put back afterwards."""
     settings = {} if host.automatic else settings_of(*host.optimizers_and_schedulers())
     with host.muted():
-        snapshot = Snapshot(host.module, settings.values(), population.nested.snapshot() if population else nothing)
+        snapshot = Snapshot(host.module, settings.values(), population)
         try:
             yield snapshot
         finally:

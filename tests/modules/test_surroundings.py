@@ -232,3 +232,19 @@ def test_a_process_that_skips_a_step_does_not_count_the_others_values_again(redu
         return each.callback_metrics["value_epoch"].item()
 
     assert run(logged, 2).result == pytest.approx(expected)
+
+
+def test_a_process_may_skip_its_first_batch_under_manual_optimization_too():
+    class Skipping(Net):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            if (self.current_epoch, batch_idx, self.trainer.strategy.current_worker) != (0, 0, 1):
+                self.log("loss", loss := super().training_step(batch, batch_idx), sync_dist=True)
+                self.optimizers().zero_grad()
+                self.manual_backward(loss)
+                self.optimizers().step()
+
+    assert_any_layout(Skipping, ring)

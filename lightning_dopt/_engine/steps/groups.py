@@ -36,6 +36,7 @@ class Groups:
         self._written: dict[str, Tensor | None] = {}
         """The weights that the step itself writes, each with what the previous member has made of it."""
         self.blocked = False
+        self.manual_backwards = 0
 
     def reduces(self) -> bool:
         """Whether gradients need more than a backward pass. Even one worker's are compressed, and shown."""
@@ -163,6 +164,7 @@ class Groups:
 
     def manual_backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """As under DDP, every backward pass ends with the mean."""
+        self.manual_backwards += 1
         if self.blocked or not self.reduces():
             backward(*args, **kwargs)
             if not self.blocked:

@@ -38,7 +38,7 @@ class Turns:
         """None while no worker's own code runs."""
         self.losses: dict[int, Tensor] = {}
         self.skipped = False
-        """Whether a worker's step gave no loss."""
+        """Whether a worker's step gave no loss or, under manual optimization, made no backward pass."""
         self.in_step = False
         """Whether some workers may be further than others."""
         self.in_client = False

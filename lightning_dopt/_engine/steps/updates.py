@@ -68,10 +68,12 @@ class Updates:
             calls.end_update()
 
     def _step_by_hand(self, turn: Turn) -> None:
+        backwards = self._groups.manual_backwards
         if turn.batch is not None:
             turn.output = self._calls.manual_step(turn.batch, turn.index)
             if "loss" in turn.output:
                 self._turns.losses[turn.worker.index] = turn.output["loss"]
+        self._turns.skipped |= self._groups.manual_backwards == backwards
 
     def _start_batch(self, group: list[Turn]) -> None:
         for turn, sparing in (

@@ -120,6 +120,26 @@ def rounds(bench: Bench) -> Iterator[Figure]:
         yield Figure(name, three_epochs(bench, kind, 4, **arguments), baseline.mean - 1.3)
 
 
+def compressed(bench: Bench) -> Iterator[Figure]:
+    """Each target is half a point below what a plain loop from the equations reaches."""
+    gossip, top = partial(three_epochs, bench, dopt.DecentralizedSGD, 16, topology="one_peer"), dopt.TopK(1 / 32)
+    choco, local, diloco = (
+        partial(three_epochs, bench, kind, workers)
+        for kind, workers in ((dopt.ChocoSGD, 16), (dopt.LocalSGD, 4), (dopt.DiLoCo, 4))
+    )
+    yield Figure("one_peer, int8", gossip(compression="int8"), 85.1)
+    yield Figure("one_peer, int4", gossip(compression="int4"), 85.0)
+    yield Figure("ChocoSGD, TopK(1/32), γ = 0.2", choco(compression=top, gamma=0.2), 84.2)
+    yield Figure("ChocoSGD, int4, γ = 1", choco(compression="int4", gamma=1), 85.0)
+    yield Figure("LocalSGD, period 8, int4", local(period=8, compression="int4"), 86.1)
+    yield Figure("LocalSGD, period 8, TopK(1/32)", local(period=8, compression=top), 86.0)
+    yield Figure("LocalSGD, period 50, TopK(1/32)", local(period=50, compression=top), 85.1)
+    yield Figure("DiLoCo, period 50, int4", diloco(period=50, compression="int4"), 85.6)
+    yield Figure("DiLoCo, period 50, two fragments", diloco(period=50, fragments=2), 85.8)
+    yield Figure("DiLoCo, period 50, TopK(1/32), which is warned of", diloco(period=50, compression=top))
+    yield Figure("ChocoSGD, TopK(1/32), γ = 0.5, which is warned of", choco(compression=top, gamma=0.5))
+
+
 class ScoreEachRound(pl.Callback):
     def __init__(self, samples: Samples) -> None:
         self.samples, self.points = samples, []
@@ -188,7 +208,7 @@ def continual(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"{name}, BWT", bwt, -3 if kind else None)
 
 
-CASES = {case.__name__: case for case in (gossip, rounds, federated, search, continual)}
+CASES = {case.__name__: case for case in (gossip, rounds, compressed, federated, search, continual)}
 
 
 def read_options(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[argparse.Namespace, Bench]:

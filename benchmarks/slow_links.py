@@ -16,7 +16,7 @@ from benchmarks.hosts import hosts, missing_requirement
 from benchmarks.jobs import Clock, Job, Lap, row_of
 from benchmarks.report import Row
 from benchmarks.workloads import Emulated, Samples, Workload
-from lightning_dopt import AllReduceSGD, DecentralizedSGD, LocalSGD
+from lightning_dopt import AllReduceSGD, ChocoSGD, DecentralizedSGD, LocalSGD, TopK
 
 NO_TRAFFIC, STRAGGLERS = "No traffic", "stragglers"
 
@@ -28,6 +28,7 @@ class Method(NamedTuple):
 
 
 gossip = partial(contenders.lightning, strategy=DecentralizedSGD)
+rounds = partial(contenders.lightning, strategy=LocalSGD, period=8, delay=4)
 METHODS = {
     NO_TRAFFIC: Method(contenders.alone, 6),
     "DDP": Method(contenders.ddp, 2),
@@ -40,9 +41,12 @@ METHODS = {
     "one_peer": Method(partial(gossip, topology="one_peer"), 6),
     "one_peer, bf16": Method(partial(gossip, topology="one_peer", compression="bf16"), 6),
     "ring, bf16": Method(partial(gossip, topology="ring", compression="bf16"), 6),
-    "LocalSGD, bf16": Method(
-        partial(contenders.lightning, strategy=LocalSGD, period=8, delay=4, compression="bf16"), 8
-    ),
+    "one_peer, int8": Method(partial(gossip, topology="one_peer", compression="int8"), 6),
+    "one_peer, int4": Method(partial(gossip, topology="one_peer", compression="int4"), 6),
+    "ChocoSGD, TopK(1/32)": Method(partial(contenders.lightning, strategy=ChocoSGD), 6),
+    "LocalSGD, bf16": Method(partial(rounds, compression="bf16"), 8),
+    "LocalSGD, int4": Method(partial(rounds, compression="int4"), 8),
+    "LocalSGD, TopK(1/32)": Method(partial(rounds, compression=TopK(1 / 32)), 8),
 }
 WITH_STRAGGLERS = [NO_TRAFFIC, "DDP", "Post-local SGD", "Decent-DP", "one_peer", "LocalSGD, bf16"]
 

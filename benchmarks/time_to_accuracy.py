@@ -36,10 +36,13 @@ METHODS: dict[str, Callable[[Workload, Clock], None]] = {
     "DDP, PowerSGD": partial(contenders.ddp, hook="powersgd"),
     "Post-local SGD, period 16": partial(contenders.post_local_sgd, period=16),
     "Post-local SGD, period 32": partial(contenders.post_local_sgd, period=32),
+    "Post-local SGD, period 64": partial(contenders.post_local_sgd, period=64),
     "Decent-DP": contenders.decent_dp,
     "one_peer, bf16": one_peer,
     "LocalSGD, period 16": partial(local_sgd, period=16, delay=8),
     "LocalSGD, period 32": partial(local_sgd, period=32, delay=8),
+    "LocalSGD, int4, period 16": partial(local_sgd, period=16, delay=8, compression="int4"),
+    "LocalSGD, int4, period 32": partial(local_sgd, period=32, delay=12, compression="int4"),
 }
 
 

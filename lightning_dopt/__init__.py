@@ -15,12 +15,14 @@ from lightning_dopt.callbacks import (
     SearchMonitor,
     TrafficMonitor,
 )
+from lightning_dopt.codecs import Codec, TopK
 from lightning_dopt.memory import EpisodicMemory
 from lightning_dopt.partitions import Dirichlet, LabelShards, Partition
 from lightning_dopt.strategies import (
     AGEM,
     GEM,
     AllReduceSGD,
+    ChocoSGD,
     DecentralizedSGD,
     DiLoCo,
     ElasticAveraging,
@@ -38,7 +40,9 @@ __all__ = [
     "GEM",
     "AllReduceSGD",
     "BatchNormRecalibration",
+    "ChocoSGD",
     "ClientMonitor",
+    "Codec",
     "ConsensusMonitor",
     "ContinualMonitor",
     "DecentralizedSGD",
@@ -56,6 +60,7 @@ __all__ = [
     "RandomSearch",
     "RuleMonitor",
     "SearchMonitor",
+    "TopK",
     "Topology",
     "TrafficMonitor",
     "Vector",

@@ -1,6 +1,7 @@
 """The layout of flat storage, in which many named tensors are views of one tensor per dtype."""
 
-from collections.abc import Collection, Iterator, Mapping
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 ALIGNMENT = 64
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def rounded_up(size: int, unit: int = ALIGNMENT) -> int:
+    return -(-size // unit) * unit
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -30,6 +31,10 @@ class Entry(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def is_row_major(self) -> bool:
+        return torch.empty_strided(self.shape, self.stride, device="meta").is_contiguous()
+
     def shaped(self, flat: Tensor) -> Tensor:
         return (flat.view(self.dtype) if self.dtype.is_complex else flat).as_strided(self.shape, self.stride)
 
@@ -47,13 +52,32 @@ class Schema:
             stride = torch.empty_like(tensor, device="meta").stride()
             stop = start + nbytes // part.itemsize
             self.entries.append(Entry(name, tensor.shape, stride, tensor.dtype, part, start, stop))
-            self.sizes[part] = start + aligned(nbytes) // part.itemsize
+            self.sizes[part] = start + rounded_up(nbytes) // part.itemsize
         self.names = [entry.name for entry in self.entries]
         self.float_sizes = {part: size for part, size in self.sizes.items() if part.is_floating_point}
         self.nbytes = sum(size * part.itemsize for part, size in self.sizes.items())
 
     def zeros(self, *rows: int) -> dict[torch.dtype, Tensor]:
         return {part: torch.zeros(*rows, size, dtype=part, device=self.device) for part, size in self.sizes.items()}
+
+    def on(self, device: torch.device) -> "Schema":
+        """The same places on another device."""
+        if device == self.device:
+            return self
+        twin = copy.copy(self)
+        twin.device = device
+        return twin
+
+    def starts_of(self, some: "Schema") -> dict[torch.dtype, int] | None:
+        """Where the entries of ``some`` begin here, if for each dtype they lie side by side as they do there."""
+        own, starts = {entry.name: entry for entry in self.entries}, dict[torch.dtype, int]()
+        for entry in some.entries:
+            if entry.name not in own:
+                return None
+            start = starts.setdefault(entry.part, own[entry.name].start)
+            if own[entry.name] != entry._replace(start=start + entry.start, stop=start + entry.stop):
+                return None
+        return starts
 
     def only(self, names: Collection[str]) -> "Schema":
         """The schema of those entries that are in ``names``."""
@@ -65,19 +89,24 @@ class Schema:
 
 
 def with_own_storage(view: Tensor) -> Tensor:
-    """The memory of a dense ``view``, behind a storage of just its size."""
+    """The memory of a dense ``view``, behind a storage of just its size.
+
+    On other devices than these two an address may be a handle, which can't be sliced, so there it stays a view.
+    """
+    if view.device.type not in ("cpu", "cuda"):
+        return view
     start = int(view.storage_offset()) * view.element_size()
     storage = view.untyped_storage()[start : start + view.nbytes]
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride()) if view.numel() else torch.empty_like(view)
 
 
 def standalone(value: Any, copies: dict[tuple[int, torch.Size], Tensor] | None = None) -> Any:
-    """``value`` with its views of flat storage copied out, since ``torch.save`` writes a view's whole storage."""
+    """``value`` with its views of flat storage copied to the host: ``torch.save`` writes a view's whole storage."""
     copies = {} if copies is None else copies
     if type(value) is Tensor and not value.is_sparse and value.untyped_storage().nbytes() > value.nbytes:
         key = value.data_ptr(), value.shape
         if key not in copies:
-            copies[key] = value.clone()
+            copies[key] = value.to("cpu", copy=True)
         return copies[key]
     if type(value) is dict:
         return {key: standalone(item, copies) for key, item in value.items()}
@@ -88,6 +117,27 @@ def chunks(size: int, width: int) -> Iterator[slice]:
     return (slice(start, min(start + width, size)) for start in range(0, size, width))
 
 
-def chunk_width(device: torch.device) -> int:
-    """Elements to work on at a time: what stays in a CPU's cache, or keeps a GPU busy."""
-    return 2**17 if device.type == "cpu" else 2**24
+def chunk_width(device: torch.device, size: int, copies: int = 1) -> int:
+    """Elements to work on at a time, out of ``size``.
+
+    On a CPU it is what stays in the cache. On a device, that many working ``copies`` take a sixteenth of ``size``.
+    """
+    return 2**17 if device.type == "cpu" else min(max(rounded_up(size // (16 * copies)), 2**12), 2**24)
+
+
+def regapped(flat: Tensor, lengths: Sequence[int], before: int, after: int) -> Tensor:
+    """``flat`` holds runs of these ``lengths``, each filled up to a multiple of ``before``.
+
+    Returns them filled up with zeros to multiples of ``after``. That takes one kernel, or none if there are no gaps.
+    """
+    runs: list[int] = []
+    for length in lengths:
+        if runs and runs[-1] % before == 0 and runs[-1] % after == 0:
+            runs[-1] += length
+        else:
+            runs.append(length)
+    if len(runs) == 1 and runs[0] % before == 0 and runs[0] % after == 0:
+        return flat
+    values = flat.split([size for length in runs for size in (length, -length % before)])[::2]
+    gaps = flat.new_zeros(sum(-length % after for length in runs)).split([-length % after for length in runs])
+    return torch.cat([each for pair in zip(values, gaps, strict=True) for each in pair])

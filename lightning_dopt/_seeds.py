@@ -31,6 +31,7 @@ class Stream(IntEnum):
     MEMORY = 13
     REPLAY = 14
     PROBE = 15
+    CODEC = 16
 
 
 _NUMBERED = {"cohort": Stream.COHORT, "direction": Stream.DIRECTION, "priority": Stream.SHARD}
@@ -57,18 +58,29 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)  # noqa: NPY002 - users' code draws from the legacy stream
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    if (generator := _global_generator(device)) is not None:
+        generator.manual_seed(seed)
+
+
+def _global_generator(device: torch.device | None) -> torch.Generator | None:
+    """An accelerator's own stream, where it has one."""
+    if device is None or device.type == "cpu":
+        return None
+    generators = getattr(torch.get_device_module(device), "default_generators", None)
+    return generators[device.index] if generators else None
 
 
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Put the global random streams back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    generators = [each for each in (torch.default_generator, _global_generator(device)) if each is not None]
+    states = [generator.get_state() for generator in generators]
     try:
-        with torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []):
-            yield
+        yield
     finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
 

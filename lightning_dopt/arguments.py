@@ -8,7 +8,7 @@ import difflib
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import partial
@@ -18,15 +18,6 @@ import torch
 
 Check = Callable[[str, Any], Any]
 _Class = TypeVar("_Class", bound=type)
-
-_WIRE_FORMATS = {
-    "none": None,
-    "bf16": torch.bfloat16,
-    "bfloat16": torch.bfloat16,
-    "fp16": torch.float16,
-    "float16": torch.float16,
-    "half": torch.float16,
-}
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -89,7 +80,7 @@ def flag(name: str, value: Any) -> bool:
 
 def patterns(name: str, value: Any) -> list[str]:
     """Glob patterns. One may stand alone."""
-    items = list(value) if isinstance(value, list | tuple | set) else [value]
+    items = list(value) if isinstance(value, Sequence | set) and not isinstance(value, str) else [value]
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"`{name}` must be a list of glob patterns on state_dict names, not {value!r}.")
     return items
@@ -101,9 +92,9 @@ def duration(name: str, value: Any) -> timedelta:
     return timedelta(seconds=real(name, seconds))
 
 
-def wire_format(name: str, value: Any) -> torch.dtype | None:
-    """The dtype that a ``compression`` argument names."""
-    return _WIRE_FORMATS[choice(name, str(value).removeprefix("torch."), _WIRE_FORMATS)]
+def matches(entry: str, globs: Iterable[str]) -> bool:
+    """Whether a name matches any of the patterns."""
+    return any(fnmatchcase(entry, pattern) for pattern in globs)
 
 
 def matching(name: str, globs: Iterable[str], module: torch.nn.Module) -> set[str]:

@@ -18,7 +18,7 @@ def gram(rows: list[Tensor]) -> Tensor:
     """All inner products, in float64: one float32 product is off by 1e-3 at 11M columns."""
     device, count = rows[0].device, len(rows)
     height = -(-count // 4) * 4  # BLAS multiplies 12 rows faster than 11
-    width = min(len(rows[0]), max(1024, 2 * chunk_width(device) // height))
+    width = min(len(rows[0]), max(1024, 2 * chunk_width(device, count * len(rows[0])) // height))
     block = torch.zeros(height, width, dtype=torch.float64, device=device)
     result = block.new_zeros(height, height)
     for pieces in zip(*(row.split(width) for row in rows), strict=True):
@@ -30,7 +30,7 @@ def gram(rows: list[Tensor]) -> Tensor:
 
 def slopes_of(rows: Tensor, point: Tensor) -> Tensor:
     """``rows @ point`` in short runs of columns, which are summed in float64."""
-    width = chunk_width(rows.device) // 8
+    width = 2**14 if rows.is_cpu else 2**21
     return torch.stack([rows[:, part] @ point[part] for part in chunks(len(point), width)]).sum(0, dtype=torch.float64)
 
 
@@ -56,8 +56,8 @@ def solve(products: np.ndarray, linear: np.ndarray) -> np.ndarray:
 
 
 def _add_rows(target: Tensor, terms: list[tuple[Tensor, float]]) -> None:
-    """Chunk by chunk, so that ``target`` stays in the cache."""
-    for part in chunks(len(target), chunk_width(target.device)):
+    """Chunk by chunk, so that ``target`` stays in a CPU's cache."""
+    for part in chunks(len(target), chunk_width(target.device, len(target)) if target.is_cpu else len(target)):
         piece = target[part]
         for row, weight in terms:
             piece.add_(row[part], alpha=weight)

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 import torch
@@ -19,7 +18,7 @@ class Vector:
 
     Methods that end in an underscore work in place and return the vector. The operators ``+``, ``-``, ``*`` and ``/``
     work entry by entry with a vector or a number, and return a new vector. The second vector of an operation must have
-    every name of the first.
+    every name of the first, and may be on another device.
 
     Args:
         tensors: The entries. They are not copied, so a change to the vector is a change to them.
@@ -69,6 +68,16 @@ class Vector:
     def _run_of(self, entry: Entry) -> Tensor:
         return self.parts[entry.part][entry.start : entry.stop]
 
+    def _operands(self, other: "Vector") -> Iterator[tuple[Tensor, Tensor]]:
+        """As :meth:`_pairs`, with what lies on another device brought here a chunk at a time."""
+        for mine, theirs in self._pairs(other):
+            if mine.device == theirs.device:
+                yield mine, theirs
+                continue
+            mine, theirs = torch.atleast_1d(mine, theirs)
+            rows = max(1, chunk_width(mine.device, sum(self.schema.sizes.values())) // max(1, mine[:1].numel()))
+            yield from ((a, b.to(a.device)) for a, b in zip(mine.split(rows), theirs.split(rows), strict=True))
+
     def _pairs(self, other: "Vector") -> Iterable[tuple[Tensor, Tensor]]:
         if not isinstance(other, Vector):
             raise TypeError(f"Expected a Vector, not {type(other).__name__}.")
@@ -94,8 +103,7 @@ class Vector:
     def part(self, patterns: str | Iterable[str]) -> "Vector":
         """The entries whose names match any of the glob patterns. They are not copied."""
         patterns = arguments.patterns("patterns", patterns)
-        chosen = {name: t for name, t in self.named.items() if any(fnmatchcase(name, each) for each in patterns)}
-        return Vector(chosen)
+        return Vector({name: tensor for name, tensor in self.named.items() if arguments.matches(name, patterns)})
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Vector":
         """A new vector with ``function`` of each entry, which must keep its shape."""
@@ -129,7 +137,7 @@ class Vector:
 
     def add_(self, other: "Vector", alpha: Scalar = 1.0) -> "Vector":
         """Add ``alpha`` times ``other``. A tensor as ``alpha`` stays on its device."""
-        for mine, theirs in self._pairs(other):
+        for mine, theirs in self._operands(other):
             if isinstance(alpha, Tensor):
                 mine.addcmul_(theirs, alpha)
             else:
@@ -142,7 +150,7 @@ class Vector:
 
     def lerp_(self, other: "Vector", weight: float) -> "Vector":
         """Go the fraction ``weight`` of the way to ``other``."""
-        for mine, theirs in self._pairs(other):
+        for mine, theirs in self._operands(other):
             mine.lerp_(theirs, weight)
         return self
 
@@ -181,8 +189,9 @@ class Vector:
 
     def dot(self, other: "Vector") -> Tensor:
         """The inner product, as a float64 tensor on the vector's device."""
-        total, width = torch.zeros((), dtype=torch.float64, device=self.schema.device), chunk_width(self.schema.device)
-        for pair in self._pairs(other):
+        total = torch.zeros((), dtype=torch.float64, device=self.schema.device)
+        width = chunk_width(self.schema.device, sum(self.schema.sizes.values()), copies=4)
+        for pair in self._operands(other):
             for mine, theirs in zip(*(_real(tensor).reshape(-1).split(width) for tensor in pair), strict=True):
                 total += mine.double() @ theirs.double()
         return total
@@ -196,7 +205,7 @@ class Vector:
         result = self.clone()
         others = result._entries_of(other) if isinstance(other, Vector) else [other] * len(result.views)
         for mine, theirs in zip(result.views, others, strict=True):
-            change(mine, theirs)
+            change(mine, theirs.to(mine.device) if isinstance(theirs, Tensor) else theirs)
         return result
 
     def __add__(self, other: "Vector | Scalar") -> "Vector":

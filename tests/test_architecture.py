@@ -14,7 +14,17 @@ import lightning_dopt
 
 PACKAGE = Path(lightning_dopt.__file__).parent
 # A layer may import itself and those after it. Any other module is plain maths or a tool, and comes last.
-LAYERS = ["pytorch_lightning", "__init__", "plotting", "callbacks", "strategies", "base", "_lightning", "_engine"]
+LAYERS = [
+    "pytorch_lightning",
+    "check",
+    "__init__",
+    "plotting",
+    "callbacks",
+    "strategies",
+    "base",
+    "_lightning",
+    "_engine",
+]
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 ON_THE_PUBLIC_API = [module for module in MODULES if module.parts[0] in ("strategies", "callbacks")]
 
@@ -44,9 +54,9 @@ def is_private(name):
 def test_imports_run_down_the_layers_and_the_lower_ones_do_without_lightning(module):
     own = depth(module.parts[0].removesuffix(".py"))
     for package, *rest in imports_of(module):
-        assert package != "lightning_dopt" or own == 0 or depth(rest[0]) >= own, rest
+        assert package != "lightning_dopt" or own <= depth("check") or depth(rest[0]) >= own, rest
         is_lightning = package in ("lightning", "lightning_utilities", "pytorch_lightning")
-        assert not is_lightning or depth("callbacks") <= own <= depth("_lightning"), rest
+        assert not is_lightning or own == depth("check") or depth("callbacks") <= own <= depth("_lightning"), rest
 
 
 def test_there_is_no_import_cycle():
@@ -108,16 +118,17 @@ def test_a_strategy_is_one_short_file():
 
 def test_the_public_names_are_all_there():
     strategies = "AllReduceSGD DecentralizedSGD LocalSGD DiLoCo ElasticAveraging Parle FedAvg RandomSearch GEM AGEM"
+    strategies += " ChocoSGD"
     monitors = "ConsensusMonitor TrafficMonitor ClientMonitor SearchMonitor ContinualMonitor RuleMonitor"
     callbacks = "ExchangeCallback GradientProjection BatchNormRecalibration"
-    others = "WorkerStrategy Vector EpisodicMemory Partition Dirichlet LabelShards Topology load_workers"
+    others = "WorkerStrategy Vector EpisodicMemory Partition Dirichlet LabelShards Topology load_workers Codec TopK"
     modules = "arguments topologies"
     assert sorted(lightning_dopt.__all__) == sorted(f"{strategies} {monitors} {callbacks} {others} {modules}".split())
 
 
 def test_the_registry_names_are_all_there():
     graphs = "ring meshgrid torus exponential star complete one_peer base2"
-    others = "allreduce local_sgd diloco elastic parle fedavg random_search gem agem"
+    others = "allreduce local_sgd diloco elastic parle fedavg random_search gem agem choco"
     ours = {name for name in StrategyRegistry.available_strategies() if name.startswith("dopt_")}
     assert ours == {f"dopt_{name}" for name in f"{graphs} {others}".split()}
     assert all(isinstance(StrategyRegistry.get(name), lightning_dopt.WorkerStrategy) for name in ours)

@@ -69,7 +69,10 @@ NOT_AN_OPTIMIZER = ["sgd", torch.optim.SGD([nn.Parameter(torch.zeros(1))]), list
 BAD_VALUES = [
     *[(kind, "workers", COUNT) for kind in STRATEGIES],
     *[(kind, argument, COUNT) for kind in GROUPED for argument in ("period", "group_size")],
-    *[(kind, "compression", ["int8", torch.float32, 16]) for kind in (dopt.AllReduceSGD, *GROUPED, dopt.FedAvg)],
+    *[
+        (kind, "compression", ["int3", torch.float32, 16, dopt.TopK, "TopK(2)"])
+        for kind in (dopt.AllReduceSGD, *GROUPED, dopt.FedAvg)
+    ],
     *[(kind, argument, COUNT_OR_ZERO) for kind in ROUNDS[:2] for argument in ("warmup_steps", "delay")],
     (dopt.AllReduceSGD, "seed", [math.nan, 2.5, "many"]),
     (dopt.AllReduceSGD, "timeout", [*POSITIVE, timedelta(0)]),

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import uuid
 import zlib
 from typing import Any
 
@@ -10,6 +9,7 @@ import fsspec
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine import files
 from lightning_dopt._engine.migration import from_format_1
 from lightning_dopt._plain import leaves
 
@@ -51,20 +51,16 @@ def ours(checkpoint: dict[str, Any], path: object) -> dict[str, Any] | None:
     return from_format_1(saved) if version == 1 else saved
 
 
-def write_atomically(checkpoint: dict[str, Any], path: str) -> None:
-    """Lightning's own write goes through another file system, where a kill in mid-copy spoils the old file."""
-    folder = os.path.dirname(os.path.abspath(path))
-    os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        if os.path.exists(partial):
-            os.remove(partial)
+def _read(path: str, weights_only: bool) -> dict[str, Any]:
+    with fsspec.open(path, "rb", expand=False) as file:
+        try:
+            files.verify(path)
+            content = torch.load(file, map_location="cpu", weights_only=weights_only)
+        except Exception as error:
+            raise unreadable(path, error) from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is not a checkpoint: it holds a {type(content).__name__}.")
+    return content
 
 
 def load_workers(checkpoint_path: str | os.PathLike[str], *, weights_only: bool = True) -> list[dict[str, Tensor]]:
@@ -73,11 +69,7 @@ def load_workers(checkpoint_path: str | os.PathLike[str], *, weights_only: bool 
     Under FedAvg that is the server's model with the client's personal entries. Tensors that workers have in common
     are shared between the dicts. ``weights_only`` is that of ``torch.load``.
     """
-    with fsspec.open(os.fspath(checkpoint_path), "rb") as file:
-        try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)
-        except Exception as error:
-            raise unreadable(checkpoint_path, error) from error
+    checkpoint = _read(os.fspath(checkpoint_path), weights_only)
     saved = ours(checkpoint, checkpoint_path)
     if saved is None or saved["worker_states"] is None:
         raise ValueError(

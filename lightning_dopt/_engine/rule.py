@@ -75,6 +75,13 @@ class Rule:
         """The weights that users see, if they are not the workers' mean. They must be the same on all processes."""
         return None
 
+    def preview(self) -> tuple[Vector, Vector | None] | None:
+        """Weights and buffers that stand in for the consensus until training ends, because they cost no traffic.
+
+        They must be the same on all processes. None for the buffers takes the workers' mean.
+        """
+        return None
+
     def report_metrics(self) -> Mapping[str, Any]:
         """Numbers by name, which ``RuleMonitor`` logs."""
         return {}

@@ -32,7 +32,7 @@ from lightning_dopt._engine.steps.gradients import Gradients
 from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.steps.updates import EndEpoch, Updates
-from lightning_dopt._engine.view import View
+from lightning_dopt._engine.view import Shown, View
 from lightning_dopt._engine.workers import carryover
 from lightning_dopt._engine.workers.late_buffers import LateBuffers, warn_of_frozen_statistics
 from lightning_dopt._engine.workers.optimizers import Optimizers, loss_scale
@@ -100,6 +100,7 @@ class Run:
         self._warned: set[str] = set()
         self.seeds = Seeds(setting.seed, self.transport.device)
         self.transport.step = position.step
+        self.saved_values: dict[str, Any] = saved["values"] if saved else {}
         self.trainable_at_start = [name for name, weight in calls.module.named_parameters() if weight.requires_grad]
         self.population = population = self._new_population(around, saved)
         self.feed = Feed(around.loaders, self.transport)
@@ -107,7 +108,11 @@ class Run:
         self.turns = Turns(population, calls, self.seeds)
         self.handles = Handles(population, around.budget, self._before_sending)
         self.scopes = Scopes(population, self.transport, position, self.seeds, around.on_exchange)
-        gradients = Channel("gradients", self.transport, rule.compression if has_one_model(rule) else None)
+        gradients = Channel(
+            "gradients", self.transport, rule.compression if has_one_model(rule) else None, setting.seed
+        )
+        if gradients.codec is not None:
+            around.budget.claim(shared=1.25 * len(population.workers) * population.weights.schema.nbytes)
         self.groups = Groups(population, self.turns, calls, self.scopes, gradients, self.seeds)
         self._updates = Updates(population, self.turns, self.groups, calls)
         self._forward = Forward(population, self.turns, self.groups, calls)
@@ -138,6 +143,7 @@ class Run:
             unwatched=around.unwatched,
             outsiders=around.outsiders,
             loose=has_one_model(self.rule),
+            takes_turns=self.rule.is_federated or len(layout.local) > 1,
             warn=self._warn_once,
         )
 
@@ -259,14 +265,31 @@ class Run:
         position.step, position.stage, position.last = position.step + ends_step, "stepped", ends_epoch
         self.turns.in_step = False
 
-    def _consensus(self) -> tuple[Vector, Vector]:
-        chosen = self.rule.consensus()
-        return self.roster.consensus(chosen and Vector.flat(self.population.weights.schema).copy_(chosen))
+    def _consensus(self, final: bool) -> Shown:
+        population = self.population
+        preview = None if final else self.rule.preview()
+        weights, buffers = preview or (self.rule.consensus(), None)
+        # Hooks may write to it, so it must be nobody's state.
+        schema = population.weights.schema
+        if weights and not (weights.parts and weights.schema is schema and not population.holds(weights)):
+            weights = Vector.flat(schema).copy_(weights)
+        weights, mean_buffers = self.roster.consensus(weights)
+        if buffers is not None:
+            mean_buffers.load({name: own for name, own in buffers.named.items() if own.is_floating_point()})
+        return Shown(weights, mean_buffers, preview is not None)
+
+    def drop_spent_gradients(self) -> None:
+        """As Lightning does before it validates. The consensus can then take their memory."""
+        ends_step = self.position.last or self.position.batch % self.calls.accumulation() == 0
+        if ends_step and not self.calls.keeps_gradients:
+            self.population.set_gradients({})
+            for worker in self.population.workers:
+                worker.gradients = {}
 
     def salvage(self) -> None:
         """After an error: show what consensus there is, without the other processes."""
-        self.transport.isolate()
         self.setting.rendezvous.leave()
+        self.transport.isolate()
         self.exact = self.transport.size == 1 and not self.turns.in_step
         with suppress(Exception):  # the first error is the one to report
             self.view.show(finished=False, trusting=True)
@@ -275,7 +298,9 @@ class Run:
         """Leave the module with tensors of its own, and free the workers' memory."""
         self.transport.disconnect()
         carryover.note_own_attributes(self.population)
-        if self.view.display is not None:
-            self.view.display.hand_over()
-        for part in (*self.population.replicas, self.population, self.handles, self):
+        self.population.frozen.close()
+        display, parts = self.view.display, [*self.population.replicas, *self.handles.named.values()]
+        for part in (*parts, *self.optimizers.values(), self.population, self.handles, self.groups, self):
             vars(part).clear()  # they refer to each other
+        if display is not None:
+            display.hand_over()

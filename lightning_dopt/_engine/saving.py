@@ -125,6 +125,4 @@ def restore_edits(run: Run, saved: dict[str, Any]) -> None:
     """Last of all, since it shows the consensus: what hooks had changed in it, which the workers have yet to get."""
     if saved["edits"]:
         run.view.show()
-        for name, tensor in (run.population.parameters | run.population.buffers.named).items():
-            if name in saved["edits"]:
-                tensor.data.copy_(saved["edits"][name])
+        run.view.edit(saved["edits"])

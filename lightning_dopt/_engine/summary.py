@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from lightning_dopt._engine.budget import size_text
-from lightning_dopt._engine.comm.channel import Channel, nbytes
+from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.coded import describe
+from lightning_dopt._engine.comm.sums import Field, nbytes
 from lightning_dopt._engine.rule import has_one_model
 from lightning_dopt._engine.run import Run
 
@@ -18,7 +20,11 @@ def _engine_lines(run: Run) -> list[str]:
         return ["forward passes run without autocast, whose rounding would drown them"] if run.calls.autocasts else []
     if not has_one_model(rule):
         return []
-    fields = Channel("gradients", run.transport, rule.compression).weight_fields(run.population.weights.schema)
+    channel, schema = Channel("gradients", run.transport, rule.compression), run.population.weights.schema
+    if channel.codec is not None:
+        what = describe(channel, schema, len(run.layout.workers_of(0)), run.layout.processes)
+        return [f"bytes per exchange: {what}, at every step"]
+    fields = [Field.of_weights(channel, part, size) for part, size in schema.sizes.items()]
     return [f"bytes per exchange: an all-reduce of {size_text(nbytes(fields))}, at every step"]
 
 

@@ -1,8 +1,8 @@
 """When the module shows the consensus: only while somebody looks, since it costs a collective."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,14 @@ from lightning_dopt._engine.workers.sandbox import with_first_attributes
 from lightning_dopt.vector import Vector
 
 
+class Shown(NamedTuple):
+    weights: Vector
+    buffers: Vector
+    is_preview: bool
+
+
 class View:
-    """``consensus`` gives the weights and buffers to show. ``finish`` lets callbacks put the last touches to them."""
+    """``consensus`` gives what to show, given whether that is final. With ``finish`` callbacks add the last touches."""
 
     def __init__(
         self,
@@ -29,15 +35,16 @@ class View:
         turns: Turns,
         handles: Handles,
         health: Health,
-        consensus: Callable[[], tuple[Vector, Vector]],
+        consensus: Callable[[bool], Shown],
         finish: Callable[[], None] | None,
     ) -> None:
         self._population, self._transport, self._turns, self._handles = population, transport, turns, handles
         self._health, self._consensus, self._finish = health, consensus, finish
         self.display: Display | None = None
+        self._is_preview = False
         self._last_edits: dict[str, Tensor] | None = None
 
-    def show(self, finished: bool = True, trusting: bool = False) -> Display:
+    def show(self, finished: bool = True, trusting: bool = False, final: bool = False) -> Display:
         """``finished`` asks for the last touches. ``trusting`` allows weights that are not finite."""
         if self.display is not None:
             return self.display
@@ -48,17 +55,37 @@ class View:
             population.reclaim()
             population.share()
         with torch.no_grad():
+            population.frozen.audit(population.active.replica.written)
             self._handles.receive()
             reports = transport.from_all((self._health.suspects(), set(population.frozen.originals)))
             if not trusting:
                 self._health.refuse([suspects for suspects, _ in reports])
             written = {name for _, names in reports for name in names}
-            self.display = Display(population, transport, *self._consensus(), written)
+            weights, buffers, self._is_preview = self._consensus(final)
+            self.display = Display(population, transport, weights, buffers, written)
         if finished and self._finish and not transport.isolated and not self._turns.in_step:
             with with_first_attributes(population, transport):
                 self._finish()
         self.display.mark()
         return self.display
+
+    def show_result(self) -> None:
+        """When training ends. What hooks have changed in a preview goes on to the consensus itself."""
+        if self.display is None or not self._is_preview:
+            self.show(final=True)
+            return
+        self.display.share()
+        edits = on_host(self.display.edits())
+        self.display.withdraw()
+        self.display = None
+        self.show(final=True)
+        self.edit(edits)
+
+    def edit(self, values: Mapping[str, Tensor]) -> None:
+        """Change entries of what is showing, as a hook would."""
+        for name, tensor in (self._population.parameters | self._population.buffers.named).items():
+            if name in values:
+                tensor.data.copy_(values[name])
 
     def hide(self) -> None:
         if self.display is not None:

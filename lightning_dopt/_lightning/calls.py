@@ -121,7 +121,9 @@ class DirectCalls(LightningCalls):
         if type(batch) not in (list, tuple) or any(type(item) is not Tensor for item in batch):
             return super().to_device(batch)
         batch = self._plugin.convert_input(batch)
-        return type(batch)([item.to(self._device, non_blocking=self._device.type == "cuda") for item in batch])
+        return type(batch)(
+            [item.to(self._device, non_blocking=self._device.type not in ("cpu", "mps")) for item in batch]
+        )
 
     @override
     def training_step(self, batch: Any, index: int) -> Any:

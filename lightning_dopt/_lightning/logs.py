@@ -75,7 +75,8 @@ class Logs:
         key, batch = (turn.key, turn.batch) if turn else ((), None)
         if entry.is_metric:
             value = value._forward_cache
-        elif options["on_epoch"]:
+        value = self._turns.kept(value)
+        if options["on_epoch"] and not entry.is_metric:
             if batch_size is None:
                 batch_size = 1 if batch is None or entry.reduction() is not torch.mean else extract_batch_size(batch)
             entry.weighted.append((value, batch_size))

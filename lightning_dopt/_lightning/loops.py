@@ -4,13 +4,16 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.states import RunningStage
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
+from lightning_dopt._engine.data.shielding import Shielded, shielded
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.session import Session
 from lightning_dopt._patching import patched
@@ -148,14 +151,25 @@ def _answer(answer: bool, _: Any) -> bool:
 class DataConnector(_DataConnector):
     @override
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
+        strategy: Any = self.trainer.strategy
         if mode == RunningStage.TRAINING:
-            return self.trainer.strategy._worker_loader(dataloader)  # type: ignore[attr-defined]
+            prepared = strategy._worker_loader(dataloader)
+            self._shield(prepared.source.loader)
+            return prepared
         try:
-            return super()._prepare_dataloader(dataloader, shuffle, mode)
-        except TypeError:
+            dataloader = super()._prepare_dataloader(dataloader, shuffle, mode)
+        except TypeError:  # a custom batch sampler can't be split, so every process evaluates all of it
             if getattr(dataloader, "batch_size", 0) is not None:
                 raise
-            return dataloader  # a custom batch sampler can't be split, so every process evaluates all of it
+        if self.trainer.state.fn == "fit":
+            self._shield(dataloader)
+        return dataloader
+
+    def _shield(self, loader: object) -> None:
+        if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, Shielded):
+            _auto_add_worker_init_fn(loader, self.trainer.global_rank)  # Lightning seeds only a loader that has none
+            strategy: Any = self.trainer.strategy
+            strategy._until_teardown.enter_context(shielded(loader))
 
     @override
     def _requires_distributed_sampler(self, dataloader: Any) -> bool:

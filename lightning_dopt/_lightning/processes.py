@@ -9,6 +9,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
@@ -18,6 +19,17 @@ from lightning_dopt._engine.run import Setting
 from lightning_dopt._lightning.launcher import Launcher
 from lightning_dopt._lightning.session import Session
 from lightning_dopt._patching import patched
+
+
+def _warn_if_communicators_take_turns() -> None:
+    version = torch.version.cuda
+    is_old = tuple(map(int, version.split(".")[:2])) < (12, 3) if version else torch.version.hip is not None
+    if is_old and os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] != "0":
+        rank_zero_warn(
+            "Groups need `NCCL_LAUNCH_ORDER_IMPLICIT=1`. Below CUDA 12.3, and under ROCm, that makes a group's"
+            " gradients wait for the exchange between groups, so it does not overlap with the steps. The result is the"
+            " same. For the overlap, use a driver and a build of torch for CUDA 12.3 or later."
+        )
 
 
 class Processes(Rule, DDPStrategy):
@@ -71,6 +83,8 @@ class Processes(Rule, DDPStrategy):
             if self.group_size != 1:  # gradients in a group and weights between groups use two communicators at once
                 os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
             super().setup_distributed()
+            if self.group_size != 1 and self._transport.nccl:
+                _warn_if_communicators_take_turns()
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:

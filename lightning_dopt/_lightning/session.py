@@ -98,7 +98,7 @@ class Session:
                 except SIGTERMException:
                     run.view.show()
                     raise
-                run.view.show()
+                run.view.show_result()
             except BaseException as error:
                 if not (isinstance(error, SIGTERMException) and self.stopper.granted):
                     run.salvage()
@@ -110,7 +110,11 @@ class Session:
     def showing(self, hook: str, always: bool = False) -> Iterator[None]:
         """Around hooks that see the consensus. They draw the same random numbers on every process."""
         run = self.run
-        if always or hook in self._watched:
+        if always:
+            run.drop_spent_gradients()
+        if hook == "on_train_end":
+            run.view.show_result()
+        elif always or hook in self._watched:
             run.view.show()
         run.seeds.seed_globals(Stream.HOOKS, run.position.batches, len(hook))
         with run.view.display.noting_assignments() if run.view.display else nullcontext():

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_dopt._engine.comm.agreement import Rendezvous, StopVote
+from lightning_dopt._patching import patched
 
 
 class Reason(IntEnum):
@@ -25,6 +26,7 @@ class Signals(_SignalConnector):
     """Lightning's handlers broadcast and save from wherever a signal finds them. In ``fit``, these only note it."""
 
     received = Reason.NONE
+    requeues = False
 
     @override
     def register_signal_handlers(self) -> None:
@@ -45,11 +47,23 @@ class Signals(_SignalConnector):
         else:
             super()._slurm_sigusr_handler_fn(signum, frame)
 
-    def requeue(self) -> None:
-        environment: Any = self.trainer.strategy.cluster_environment  # type: ignore[attr-defined]
-        super()._slurm_sigusr_handler_fn(environment.requeue_signal, None)  # type: ignore[arg-type]
-        with suppress(RuntimeError):  # SLURM may end the tasks as soon as it has the request
-            self.trainer.strategy.barrier()  # a task that left earlier could end the job before it is requeued
+    def requeue_if_due(self) -> None:
+        """After the callbacks' ``on_exception``: SLURM may end the tasks as soon as it has the request."""
+        if not self.requeues:
+            return
+        self.requeues, trainer = False, self.trainer
+        strategy: Any = trainer.strategy
+        save = trainer.save_checkpoint
+
+        def save_and_wait(*args: Any, **kwargs: Any) -> None:
+            save(*args, **kwargs)
+            strategy._finish_writing()
+            strategy.barrier()
+
+        with patched((trainer, "save_checkpoint", save_and_wait)):
+            super()._slurm_sigusr_handler_fn(strategy.cluster_environment.requeue_signal, None)  # type: ignore[arg-type]
+        with suppress(RuntimeError):
+            strategy.barrier()  # a task that left earlier could end the job before it is requeued
 
 
 class Stopper:
@@ -77,9 +91,7 @@ class Stopper:
         if wish == Reason.SHOULD_STOP or self.granted == Reason.SHOULD_STOP:
             trainer.should_stop = self.granted == Reason.SHOULD_STOP
         if self.granted >= Reason.SIGTERM:
-            if self.granted == Reason.REQUEUE:
-                signals.requeue()
-            signals.received_sigterm = True
+            signals.requeues, signals.received_sigterm = self.granted == Reason.REQUEUE, True
             raise SIGTERMException
 
     def is_done(self, by_lightning: bool) -> bool:

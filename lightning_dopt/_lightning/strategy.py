@@ -3,22 +3,21 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from typing_extensions import override
 
-from lightning_dopt._engine import format as _format
 from lightning_dopt._engine import preflight, saving
 from lightning_dopt._engine.budget import Budget
 from lightning_dopt._engine.comm.agreement import Rendezvous
+from lightning_dopt._engine.comm.transport import PeerError
 from lightning_dopt._engine.data.sources import Context, Source
 from lightning_dopt._engine.dealing import source_for
 from lightning_dopt._engine.layout import Layout
@@ -27,14 +26,13 @@ from lightning_dopt._engine.resume import Resume
 from lightning_dopt._engine.run import Run, Setting
 from lightning_dopt._engine.summary import summary, warn_if_never_exchanged
 from lightning_dopt._engine.workers.optimizers import copy_state, with_inner
-from lightning_dopt._flat import standalone
 from lightning_dopt._lightning import checkpoints, hooks, loops, stock_callbacks
 from lightning_dopt._lightning.counters import position_of, set_counters
 from lightning_dopt._lightning.hook_watch import HookWatch
 from lightning_dopt._lightning.loaders import WorkerLoader, give_loaders_back
-from lightning_dopt._lightning.processes import Processes
 from lightning_dopt._lightning.session import Session
 from lightning_dopt._lightning.stopping import Signals
+from lightning_dopt._lightning.storage import Storage
 from lightning_dopt._seeds import derive
 
 _SHARED_SETTINGS = (
@@ -49,16 +47,15 @@ _SHARED_SETTINGS = (
 )
 
 
-class Adapter(Processes):
+class Adapter(Storage):
     """Unlike DDP, it wraps no model."""
 
-    _resume: Resume | None = None
-    _saved: saving.Saved | None = None
     _made_in_start: frozenset[str] = frozenset()
     _hook_watch: HookWatch | None = None
     _offered = False
-    _may_save = True
-    _restoring = False
+    _own_plugin: Any = None
+    _trainers_plugin: Any = None
+    """The checkpoint plugin that was set on the strategy, and the one that the latest Trainer left it with."""
     _loaders = 0
 
     def __init__(
@@ -93,14 +90,23 @@ class Adapter(Processes):
         It would take the devices and precision that an earlier Trainer left for such a choice, and there is no hook.
         """
         if self._own_accelerator is not None:
-            self.accelerator = self.precision_plugin = self.checkpoint_io = self.parallel_devices = None  # type: ignore[assignment]
+            self.accelerator = self.precision_plugin = self.parallel_devices = None  # type: ignore[assignment]
+            if self._checkpoint_io is self._trainers_plugin:
+                self._checkpoint_io = self._own_plugin
             self._process_group_backend, self.cluster_environment = self._given
             self._setting, self._saved, self.optimizers, self.lr_scheduler_configs = None, None, [], []
             self.connect(None)  # type: ignore[arg-type]
+        self._own_plugin = self._checkpoint_io
 
     @_accelerator.setter
     def _accelerator(self, accelerator: Any) -> None:
         self._own_accelerator = accelerator
+
+    @override
+    def _configure_launcher(self) -> None:
+        """The last thing that a new Trainer does to its strategy."""
+        self._trainers_plugin = self._checkpoint_io
+        super()._configure_launcher()
 
     @override
     def __eq__(self, other: object) -> bool:
@@ -145,6 +151,7 @@ class Adapter(Processes):
             "_resume",
             "_callbacks",
             "_hook_watch",
+            "_until_teardown",
             "_made_in_start",
             *self._made_in_start,
         }
@@ -160,11 +167,12 @@ class Adapter(Processes):
     @override
     def setup_environment(self) -> None:
         self._install(self._trainer)
-        self._may_save, self._resume, self._restoring = True, None, False
+        self._may_save, self._resume, self._restoring, self._broken_off = True, None, False, False
         if self._trainer.state.fn == "fit":
             self._check_processes()
-            self._setting, self._saved, self._from_children = None, None, {}
-            self._hook_watch = HookWatch(self._trainer)
+            self._setting, self._saved, self._from_children, self._folders = None, None, {}, frozenset()
+            self._hook_watch, self._until_teardown = HookWatch(self._trainer), ExitStack()
+            self._until_teardown.callback(self._hook_watch.close)
         super().setup_environment()
 
     @override
@@ -328,54 +336,23 @@ class Adapter(Processes):
             for name in self._made_in_start:
                 vars(self).pop(name, None)
             self._session, self._made_in_start = None, frozenset()
+            self._broken_off = begun and not (run.exact and self._saved is not None)
             run.close()
 
     @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._broken_off = False
+        if isinstance(exception, PeerError):
+            self._transport.isolate()
+        signals: Any = self._trainer._signal_connector
+        if isinstance(signals, Signals):
+            signals.requeue_if_due()
+        super().on_exception(exception)
+
+    @override
     def teardown(self) -> None:
-        if watch := vars(self).pop("_hook_watch", None):
-            watch.close()
+        self._hook_watch = None
+        vars(self).pop("_until_teardown", ExitStack()).close()
         if self._setting is not None:
             give_loaders_back(self._trainer)
         super().teardown()
-
-    @override
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._restoring = self._trainer.state.fn == "fit"
-        try:
-            checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        except FileNotFoundError:
-            raise
-        except Exception as error:
-            raise _format.unreadable(checkpoint_path, error) from error
-        if self._trainer.state.fn == "fit":
-            trusted = kwargs.get("weights_only", args[0] if args else None) is False
-            self._resume = Resume.read(checkpoint, checkpoint_path, self._trainer.lightning_module, trusted)
-        return checkpoint
-
-    @override
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        state = super().lightning_module_state_dict()
-        state.update(standalone(dict(state)))
-        return state
-
-    @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if not self.is_global_zero or not self._may_save:
-            return
-        path = os.fspath(filepath)
-        if self._saved is not None and self._saved.broken:
-            rank_zero_warn(f"{path} was not written: the weights of workers {self._saved.broken} are not finite.")
-        elif self._restoring and self._trainer.interrupted:
-            rank_zero_warn(f"{path} was not written: the run failed before it had taken up its checkpoint.")
-        elif self._transport.isolated and os.path.exists(path):
-            rank_zero_warn(f"{path} was kept as it is: after a failure, process 0 has only its own workers to save.")
-        elif type(self.checkpoint_io) is TorchCheckpointIO and storage_options is None and "://" not in path:
-            _format.write_atomically(checkpoint, path)
-        else:
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-
-    @override
-    def remove_checkpoint(self, filepath: Any) -> None:
-        failed = self._transport.isolated or self._restoring or (self._saved and self._saved.broken)
-        if self._may_save and not failed:
-            super().remove_checkpoint(filepath)

@@ -24,7 +24,7 @@ class Clients:
     @property
     def cohort(self) -> list[int]:
         """The clients of this round, in all processes, in ascending order."""
-        return list(self._federation.server.cohort)
+        return self._federation.server.cohort
 
     @property
     def losses(self) -> dict[int, float]:

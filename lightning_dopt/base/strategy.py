@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Annotated, Any
 
-import torch
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_dopt import arguments
@@ -16,6 +15,7 @@ from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._lightning.strategy import Adapter
 from lightning_dopt.arguments import Count, CountOrZero, declared
 from lightning_dopt.base.world import World
+from lightning_dopt.codecs import Compression
 from lightning_dopt.partitions import PartitionLike
 from lightning_dopt.vector import Vector
 
@@ -33,7 +33,8 @@ class WorkerStrategy(Adapter):
         workers: Any number from the number of processes up. ``None`` gives one for each process.
         partition: Each worker's data: ``None`` (as under DDP), ``"iid"``, ``"replicate"``, ``"datasets"``, a
             ``Partition`` or a list of index lists.
-        compression: ``"bf16"`` or ``"fp16"``, for what the rule sends.
+        compression: The form in which the rule's messages travel: ``"bf16"``, ``"fp16"``, ``"int8"``, ``"int4"`` or a
+            ``Codec``, such as ``TopK(1 / 32)``.
         group_size: This many consecutive workers share weights and average gradients; or ``"node"``.
         seed: The root of all the workers' random streams. ``None`` takes Lightning's global seed, else torch's.
         start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. By default popen; fork in a notebook.
@@ -44,7 +45,7 @@ class WorkerStrategy(Adapter):
 
     workers: Count | None = None
     partition: PartitionLike = None
-    compression: Annotated[str | torch.dtype | None, arguments.wire_format] = None
+    compression: Compression = None
     group_size: Annotated[int | str, _group_size] = 1
     seed: CountOrZero | None = None
 

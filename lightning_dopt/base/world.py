@@ -1,6 +1,6 @@
 """The tools that a rule is written with."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,33 +11,39 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dopt import _seeds, arguments
+from lightning_dopt import _seeds, arguments, codecs
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.exchanges.collective import Selection, held_by
+from lightning_dopt._engine.exchanges.complete import AllToAll
+from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
 from lightning_dopt._engine.exchanges.gather import BufferMean, Gather
 from lightning_dopt._engine.exchanges.handle import in_layout
 from lightning_dopt._engine.exchanges.mean import Mean
-from lightning_dopt._engine.exchanges.neighbours import AllToAll, Neighbours, PointToPoint
+from lightning_dopt._engine.exchanges.neighbours import Neighbours
+from lightning_dopt._engine.exchanges.point_to_point import PointToPoint
 from lightning_dopt._engine.exchanges.routes import Router
 from lightning_dopt._engine.exchanges.scope import KINDS, Tensors
 from lightning_dopt._engine.replay import Replay
 from lightning_dopt._engine.run import Run
 from lightning_dopt._engine.steps.masks import gradient_hooks
-from lightning_dopt._engine.workers.consensus import mean_over_groups
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.sandbox import rehearsal
 from lightning_dopt._engine.workers.state import PerWorker, Worker
 from lightning_dopt._engine.workers.stores import Kind
+from lightning_dopt._plain import CPU, decode
 from lightning_dopt._seeds import Stream
 from lightning_dopt.base.clients import Clients
 from lightning_dopt.memory import EpisodicMemory
 from lightning_dopt.topologies import Complete, Topology, TopologyLike
 from lightning_dopt.vector import Vector
 
+Only = Sequence[str] | Callable[[], Collection[str]] | None
+
 _LIKE: dict[str, Kind] = {
     "weights": "weights",
     "zeros": "zeros",
     "momentum": "zeros",
+    "change": "change",
     "buffers": "buffers",
     "scratch": "scratch",
 }
@@ -115,27 +121,35 @@ class World:
 
     # State
 
-    def shared(self, name: str, like: str = "weights") -> Vector:
+    def shared(self, name: str, like: str = "weights", *, on_host: bool = False) -> Vector:
         """A vector that the rule keeps equal on all processes. It is saved, and grows when weights are unfrozen.
 
         ``like="weights"`` and ``"buffers"`` start as the model's, and follow hooks' edits to it. ``"zeros"``, or
-        ``"momentum"``, starts at zero. So does ``"scratch"``, which is not saved.
+        ``"momentum"``, starts at zero. So do ``"change"``, a difference between models, which an edit to an entry
+        sets to zero again, and ``"scratch"``, which is not saved. With ``on_host`` it takes no device memory.
         """
-        return self._declare(name, like, shared=True)[0]
+        return self._declare(name, like, True, on_host)[0]
 
-    def per_worker(self, name: str, like: str = "weights") -> PerWorker[Vector]:
+    def per_worker(self, name: str, like: str = "weights", *, on_host: bool = False) -> PerWorker[Vector]:
         """As :meth:`shared`, with a vector for each worker."""
-        return self._declare(name, like, shared=False)
+        return self._declare(name, like, False, on_host)
 
-    def _declare(self, name: str, like: str, shared: bool) -> PerWorker[Vector]:
+    def _declare(self, name: str, like: str, shared: bool, on_host: bool) -> PerWorker[Vector]:
         kind, population = _LIKE[arguments.choice("like", like, _LIKE)], self._run.population
         size = (population.buffers if kind == "buffers" else population.weights).schema.nbytes
-        self._run.budget.claim(each=0 if shared else size, shared=size if shared else 0)
-        return population.declare(name, kind, shared)
+        device = CPU if on_host else population.device
+        if device == population.device:
+            self._run.budget.claim(each=0 if shared else size, shared=size if shared else 0)
+        return population.declare(name, kind, shared, device)
 
     def shared_values(self, name: str, /, **defaults: Any) -> SimpleNamespace:
-        """Numbers, tensors and other plain values that the rule keeps equal on all processes. They are saved."""
-        return self._run.population.declare_values(name, defaults, shared=True)[0]
+        """Numbers, tensors and other plain values that the rule keeps equal on all processes.
+
+        They are saved. After a resume they have their saved values at once, so later declarations may depend on them.
+        """
+        [values] = self._run.population.declare_values(name, defaults, shared=True)
+        vars(values).update(decode(self._run.saved_values.get(name, {}), self._run.population.device, trusted=True))
+        return values
 
     def per_worker_values(self, name: str, /, **defaults: Any) -> PerWorker[SimpleNamespace]:
         """As :meth:`shared_values`, for each worker."""
@@ -145,8 +159,12 @@ class World:
         """An optimizer for a shared ``vector``, made by ``factory`` from parameters. None is SGD at rate 1."""
         if name in self._run.optimizers:
             raise ValueError(f"The rule has an optimizer named {name!r} already.")
-        self._run.budget.claim(shared=0 if factory is None else 2 * vector.schema.nbytes)
-        return self._run.optimizers.setdefault(name, OuterOptimizer(factory, vector, self._run.population.param_groups))
+        run = self._run
+        # Optimizers that share a vector each step a part of it.
+        known = any(optimizer._model is vector for optimizer in run.optimizers.values())
+        if factory is not None and not known and vector.schema.device == run.population.device:
+            run.budget.claim(shared=2 * vector.schema.nbytes)
+        return run.optimizers.setdefault(name, OuterOptimizer(factory, vector, run.population.param_groups))
 
     def replay(self, memory: EpisodicMemory, *, each_task: bool, epochs_per_task: int | None = None) -> Replay:
         """Gradients on past tasks: one for ``each_task``, or one for a draw from all. The memory is saved.
@@ -162,12 +180,15 @@ class World:
 
     # Exchanges
 
-    def _channel(self, name: str, compression: Any) -> Channel:
+    def _channel(self, name: str, compression: Any, on_host: bool = False) -> Channel:
+        if on_host:
+            self._run.transport.connect_hosts()
         wire = self._run.rule.compression if compression is ... else compression
-        return Channel(name, self._run.transport, arguments.wire_format("compression", wire))
+        wire, device = codecs.checked("compression", wire), CPU if on_host else None
+        return Channel(name, self._run.transport, wire, self._run.setting.seed, device)
 
-    def _selection(self, only: Sequence[str] | None) -> Selection:
-        patterns = None if only is None else arguments.patterns("only", only)
+    def _selection(self, only: Only) -> Selection:
+        patterns = only if only is None or callable(only) else arguments.patterns("only", only)
         return Selection(patterns, self._run.federation.server if self._run.federation else None)
 
     def _holds_clients(self) -> bool:
@@ -178,9 +199,10 @@ class World:
         name: str,
         *,
         buffers: bool = True,
-        only: Sequence[str] | None = None,
+        only: Only = None,
         compression: Any = ...,
         period: int = 1,
+        on_host: bool = False,
     ) -> Mean:
         """An exchange that gives every process the weighted mean of the workers' vectors.
 
@@ -188,11 +210,13 @@ class World:
             name: It appears in errors, checkpoints and the profiler.
             buffers: Whether the workers' floating-point buffers go along and are averaged. Of a step's exchanges,
                 the one that moves the weights should take them.
-            only: Glob patterns of the only entries that travel.
+            only: Glob patterns of the only entries that travel, or a function that returns their names. That is called
+                again whenever the model changes.
             compression: By default the strategy's.
             period: The steps between its uses, for the summary at the start.
+            on_host: Whether its messages, errors and result are kept in host memory, and travel over gloo.
         """
-        run, channel = self._run, self._channel(name, compression)
+        run, channel = self._run, self._channel(name, compression, on_host)
         return run.handles.add(
             Mean(channel, run.population, buffers, period, self._selection(only), self._holds_clients())
         )
@@ -202,7 +226,7 @@ class World:
         name: str,
         *,
         buffers: bool = True,
-        only: Sequence[str] | None = None,
+        only: Only = None,
         compression: Any = ...,
         period: int = 1,
     ) -> Gather:
@@ -220,21 +244,28 @@ class World:
         topology: TopologyLike,
         *,
         permute: bool = False,
+        copies: PerWorker[Vector] | None = None,
         buffers: bool = True,
         compression: Any = ...,
         period: int = 1,
     ) -> Neighbours:
         """An exchange along the edges of a graph, which advances once in each ``period``.
 
-        ``permute`` relabels the workers at random each time. The other arguments are those of :meth:`mean`.
+        ``permute`` relabels the workers at random each time. ``copies`` is a :meth:`per_worker` state that tracks what
+        the neighbours know: a worker sends only its difference from its copy, and the copy moves by what arrives. The
+        other arguments are those of :meth:`mean`.
         """
         run, graph = self._run, Topology.of(topology)
         if run.federation is not None:
             raise ValueError("Clients have no neighbours, since they train one after another.")
         graph._check(run.layout.groups)
-        kind = AllToAll if type(graph) is Complete else PointToPoint
-        channel, router = self._channel(name, compression), Router(graph, permute, run.seeds)
-        return run.handles.add(kind(channel, run.population, buffers, period, router, run.position))
+        channel = self._channel(name, compression)
+        parts = channel, run.population, buffers, period, Router(graph, permute, run.seeds), run.position
+        if type(graph) is Complete and channel.codec is None and copies is None:
+            return run.handles.add(AllToAll(*parts))
+        handle = PointToPoint(*parts)
+        handle._copies = copies
+        return run.handles.add(handle)
 
     def sum(self, name: str, tensor: Tensor) -> Tensor:
         """Sum a small tensor over the processes, in place and at once."""
@@ -245,7 +276,7 @@ class World:
     def exact_mean(self, vectors: Sequence[Vector], origins: Sequence[Vector] = ()) -> Vector:
         """The mean of ``vector − origin`` over all workers, to the same bits on any layout. It is for looking.
 
-        It needs no declaring, and is not compressed. It costs two all-reduces of a float32 model.
+        It needs no declaring, and is not compressed. It costs an all-reduce, or nothing if all workers are equal.
         """
         run, schema = self._run, self._run.population.weights.schema
         run.turns.require_all("exact mean")
@@ -266,30 +297,44 @@ class World:
         yield
         self.end_exchange(kind, after)
 
-    def begin_exchange(self, kind: str = "weights", tensors: Tensors | None = None) -> None:
-        """The start of :meth:`exchange`, for one that ends in another hook or at a later step."""
+    def begin_exchange(self, kind: str = "weights", tensors: Tensors | None = None, *, only: Only = None) -> None:
+        """The start of :meth:`exchange`, for one that ends in another hook or at a later step.
+
+        ``only`` limits the weights that callbacks are shown, as for :meth:`mean`.
+        """
         run = self._run
 
         def clients() -> Tensors:
             return {client: vector.named for client, vector in held_by(list(run.handles.named.values())).items()}
 
-        self._call_scope(run.scopes.open, kind, tensors, clients)
+        self._call_scope(run.scopes.open, kind, tensors, clients, only)
 
-    def end_exchange(self, kind: str = "weights", tensors: Tensors | None = None) -> None:
+    def end_exchange(self, kind: str = "weights", tensors: Tensors | None = None, *, only: Only = None) -> None:
         """The end of :meth:`exchange`."""
-        self._call_scope(self._run.scopes.close, kind, tensors, lambda: {self.size: self.clients.server.weights.named})
+        self._call_scope(
+            self._run.scopes.close, kind, tensors, lambda: {self.size: self.clients.server.weights.named}, only
+        )
 
     def _call_scope(
-        self, call: Callable[..., None], kind: str, tensors: Tensors | None, federated: Callable[[], Tensors]
+        self,
+        call: Callable[..., None],
+        kind: str,
+        tensors: Tensors | None,
+        federated: Callable[[], Tensors],
+        only: Only,
     ) -> None:
-        scopes, kind = self._run.scopes, kind if kind in KINDS else arguments.choice("kind", kind, KINDS)
-        if tensors is not None:
-            call(kind, lambda: tensors)
-        elif self._run.federation is not None:
-            call(kind, federated)
-        else:
-            call(kind, scopes.weights)
-            scopes.relay_edits()
+        run, kind = self._run, kind if kind in KINDS else arguments.choice("kind", kind, KINDS)
+
+        def weights() -> Tensors:
+            shown = run.scopes.weights() if run.federation is None else federated()
+            if only is None:
+                return shown
+            names = self._selection(only).names(run.population)
+            return {worker: {n: t for n, t in named.items() if n in names} for worker, named in shown.items()}
+
+        call(kind, weights if tensors is None else lambda: tensors)
+        if tensors is None and run.federation is None:
+            run.scopes.relay_edits()
 
     @property
     def traffic(self) -> Traffic:
@@ -332,6 +377,8 @@ class World:
         with activating, _seeds.preserved(run.seeds.device), rehearsal(run.calls, run.population):
             _seeds.seed_globals(_seeds.derive(run.seeds.of(Stream.PROBE), *keys), run.seeds.device)
             yield
+            if run.view.display is None:
+                run.population.weights.reclaim(run.population.active.replica.weights)  # an RNN may have moved them
 
     def loss(self, batch: Any, worker: Worker | None = None, key: int = 0) -> Tensor | None:
         """The module's loss on a batch as the loader gives it, with no trace in logs, buffers or random streams.

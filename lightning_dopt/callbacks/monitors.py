@@ -105,7 +105,7 @@ class TrafficMonitor(_StepMonitor):
     """What this process has sent, at each logging step and at the end. It costs no traffic.
 
     Logs the running totals ``dopt/bytes_sent`` and ``dopt/exchanges``, and ``dopt/wait_fraction``, the share of time
-    spent waiting for other processes. Under NCCL the device waits and the host doesn't, so that share is too low.
+    spent waiting for other processes. Under NCCL it is the device that waits, which is timed by its events.
     """
 
     _unrecorded: tuple[Traffic, float] | None = None

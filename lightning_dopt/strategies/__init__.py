@@ -4,6 +4,7 @@ from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_dopt.base import WorkerStrategy
 from lightning_dopt.strategies.allreduce import AllReduceSGD
+from lightning_dopt.strategies.choco import ChocoSGD
 from lightning_dopt.strategies.elastic import ElasticAveraging
 from lightning_dopt.strategies.fedavg import FedAvg
 from lightning_dopt.strategies.gem import AGEM, GEM
@@ -17,6 +18,7 @@ __all__ = [
     "AGEM",
     "GEM",
     "AllReduceSGD",
+    "ChocoSGD",
     "DecentralizedSGD",
     "DiLoCo",
     "ElasticAveraging",
@@ -31,6 +33,7 @@ __all__ = [
 def _register() -> None:
     kinds = {
         "allreduce": AllReduceSGD,
+        "choco": ChocoSGD,
         "local_sgd": LocalSGD,
         "diloco": DiLoCo,
         "elastic": ElasticAveraging,

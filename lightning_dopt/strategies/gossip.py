@@ -6,6 +6,7 @@ from typing_extensions import override
 
 from lightning_dopt.arguments import Count, Flag, declared
 from lightning_dopt.base import Batch, WorkerStrategy
+from lightning_dopt.codecs import TopK
 from lightning_dopt.topologies import Topology, TopologyLike
 
 
@@ -35,6 +36,11 @@ class DecentralizedSGD(WorkerStrategy):
 
     def __init__(self, topology: TopologyLike = "ring", **common: Any) -> None:
         super().__init__(**common)
+        if isinstance(self.compression, TopK):
+            raise ValueError(
+                "DecentralizedSGD sends the weights themselves, and `TopK` would leave most of them unmixed for good."
+                ' `ChocoSGD` sends their changes and is made for it; "int8" and "int4" work here.'
+            )
         nodes = self.workers // self.group_size if self.workers and isinstance(self.group_size, int) else None
         self.topology = Topology.of(topology, nodes)
 

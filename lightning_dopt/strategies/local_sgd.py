@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
+import lightning.pytorch as pl
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt.arguments import Count, CountOrZero, OptimizerFactory, declared
+from lightning_dopt.arguments import Count, CountOrZero, Flag, OptimizerFactory, declared, one_of
 from lightning_dopt.base import WorkerStrategy
+from lightning_dopt.codecs import TopK
+from lightning_dopt.fragments import Fragments, count_of, split
 from lightning_dopt.vector import Vector
 
 
@@ -23,78 +27,123 @@ class LocalSGD(WorkerStrategy):
         period: The steps between exchanges.
         warmup_steps: Steps of ``AllReduceSGD`` to take first. Periods count from their end.
         delay: The exchange runs behind this many further steps, and then x_k ← x_k + (c − x_k as it was sent).
+        fragments: Exchange the model in this many parts, evenly spread over the period (Douillard et al. 2025). A list
+            with glob patterns for each part chooses them.
+        evaluate: What validation and checkpoints show during ``fit``: the workers' ``"mean"``, or the ``"global"``
+            model c, which costs no traffic.
+        offload: Keep c and all else that the rule holds in host memory, and send it from there.
 
     Example::
 
-        Trainer(strategy=LocalSGD(period=8, delay=4, compression="bf16"), devices=4)
+        Trainer(strategy=LocalSGD(period=8, delay=4, compression="int4"), devices=4)
     """
 
     period: Count = 8
     warmup_steps: CountOrZero = 0
     delay: CountOrZero = 0
+    fragments: Fragments = 1
+    evaluate: Annotated[str, one_of("mean", "global")] = "mean"
+    offload: Flag = False
 
     outer_optimizer: Callable[..., Optimizer] | None = None
 
     def __init__(self, **common: Any) -> None:
         super().__init__(**common)
-        if self.delay >= self.period:
-            raise ValueError(
-                f"`delay={self.delay}` must be below `period={self.period}`: one exchange ends before the next."
-            )
+        count = count_of(self.fragments)
+        if self.period % count:
+            raise ValueError(f"The {count} `fragments` take turns, so their number must divide `period={self.period}`.")
+        if self.delay >= self.period // count:
+            limit = f"`period={self.period}`" + (f" over the {count} `fragments`" if count > 1 else "")
+            raise ValueError(f"`delay={self.delay}` must be below {limit}: one exchange ends before the next.")
         self.synchronous_steps = self.warmup_steps
 
     @override
     def start(self) -> None:
-        self._global = self.world.shared("global")
-        self._outer = self.world.optimizer("outer", self.outer_optimizer, self._global)
-        self._change = self.world.mean("change", period=self.period)
-        self._sent = self.world.per_worker("sent") if self.delay else None
-        self._round = self.world.shared_values("round", due=None, stepped=False)
+        world, host, count = self.world, self.offload, count_of(self.fragments)
+        self._global = world.shared("global", on_host=host)
+        self._sent = world.per_worker("sent", on_host=host) if self.delay else None
+        self._buffers = world.shared("buffers", like="buffers") if self.evaluate == "global" else None
+        self._round = world.shared_values("round", due=None, stepped=False)
+        self._plan = None if self.fragments == 1 else world.shared_values(f"fragments {self.fragments}", names=[])
+        self._only = [partial(self._entries, f) if self._plan else None for f in range(count)]
+        suffixes = [f" {f + 1}/{count}" if count > 1 else "" for f in range(count)]
+        self._outers = [world.optimizer(f"outer{suffix}", self.outer_optimizer, self._global) for suffix in suffixes]
+        self._changes = [
+            world.mean(f"change{suffixes[f]}", only=only, buffers=f == count - 1, period=self.period, on_host=host)
+            for f, only in enumerate(self._only)
+        ]
+
+    def _entries(self, fragment: int) -> list[str]:
+        """The names of its weights. The buffers go with the last."""
+        assert self._plan is not None and self.lightning_module is not None
+        worker = self.world.workers[0]
+        sizes = {name: weight.numel() for name, weight in worker.weights.named.items()}
+        self._plan.names = split(self.fragments, sizes, self.lightning_module, self._plan.names)
+        return self._plan.names[fragment] + (list(worker.buffers.named) if fragment == len(self._only) - 1 else [])
+
+    def _part(self, vector: Vector, fragment: int) -> Vector:
+        return Vector({name: vector.named[name] for name in self._plan.names[fragment]}) if self._plan else vector
+
+    def _delayed(self) -> int | None:
+        """The fragment whose exchange is running behind the steps."""
+        return next((f for f, change in enumerate(self._changes) if change.in_flight), None) if self.delay else None
 
     @override
     def after_step(self, step: int) -> None:
-        if self._is_delayed() and step >= self._round.due:
-            self._finish_round()
-        if step > self.warmup_steps and (step - self.warmup_steps) % self.period == 0:
-            self._start_round(due=step + self.delay)
+        turns, since = divmod(step - self.warmup_steps, self.period // len(self._changes))
+        starts = turns > 0 and since == 0
+        if (fragment := self._delayed()) is not None and (starts or step >= self._round.due):
+            self._finish_round(fragment)
+        if starts:
+            self._start_round(fragment := (turns - 1) % len(self._changes), due=step + self.delay)
             if not self.delay:
-                self._finish_round()
+                self._finish_round(fragment)
 
-    def _is_delayed(self) -> bool:
-        return self.delay > 0 and self._round.due is not None
-
-    def _start_round(self, due: int) -> None:
-        self.world.begin_exchange()
-        self._change.start([worker.weights for worker in self.world.workers], origin=self._global)
+    def _start_round(self, fragment: int, due: int) -> None:
+        self.world.begin_exchange(only=self._only[fragment])
+        self._changes[fragment].start([worker.weights for worker in self.world.workers], origin=self._global)
         self._round.due, self._round.stepped = due, False
-        if self._sent is not None:
-            for worker in self.world.workers:
-                self._sent[worker].copy_(worker.weights)
+        for worker, sent in zip(self.world.workers, self._sent or (), strict=False):
+            # The other fragments have no correction on its way, as if they had sent c.
+            self._part(sent.copy_(self._global) if self._plan else sent, fragment).copy_(worker.weights)
 
-    def _step_global(self) -> None:
-        """Once a round: at its end, or earlier if somebody looks at the consensus."""
+    def _step_global(self, fragment: int) -> None:
+        """Once a round: at its end, or earlier if somebody looks at the model."""
         if not self._round.stepped:
-            self._outer.step(self._change.peek())
+            self._outers[fragment].step(self._changes[fragment].peek())
             self._round.stepped = True
+        if self._buffers is not None:
+            self._changes[fragment].peek_buffers(self._buffers)
 
-    def _finish_round(self) -> None:
-        self._step_global()
-        self._change.wait()
+    def _finish_round(self, fragment: int) -> None:
+        self._step_global(fragment)
+        self._changes[fragment].wait()
         for worker in self.world.workers:
+            weights = self._part(worker.weights, fragment)
             if self._sent is None:
-                worker.weights.copy_(self._global)
+                weights.copy_(self._global)
             else:
-                worker.weights.sub_(self._sent[worker].sub_(self._global))
+                weights.sub_(self._part(self._sent[worker], fragment).sub_(self._global))
         self._round.due = None
-        self.world.end_exchange()
+        self.world.end_exchange(only=self._only[fragment])
 
     @override
     def consensus(self) -> Vector | None:
         """The workers' mean, with any correction that is on its way."""
-        if self._sent is None or not self._is_delayed():
+        if self._sent is None or (fragment := self._delayed()) is None:
             return None
-        self._step_global()
+        self._step_global(fragment)
         return self.world.exact_mean([worker.weights for worker in self.world.workers], self._sent).add_(self._global)
+
+    @override
+    def preview(self) -> tuple[Vector, Vector | None] | None:
+        since = self.world.step - self.warmup_steps
+        if self.evaluate == "mean" or since <= 0:
+            return None
+        if (fragment := self._delayed()) is not None:
+            self._step_global(fragment)
+        # A warm-up leaves every worker with buffers of its own.
+        return self._global, None if self.warmup_steps and since < self.period else self._buffers
 
 
 @declared
@@ -118,3 +167,13 @@ class DiLoCo(LocalSGD):
     def __init__(self, **local_sgd: Any) -> None:
         super().__init__(**local_sgd)
         self.outer_optimizer = self.outer_optimizer or partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
+
+    @override
+    def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
+        assert self.outer_optimizer is not None
+        settings = self.outer_optimizer([torch.nn.Parameter(torch.zeros(2, 2))]).defaults
+        if isinstance(self.compression, TopK) and (settings.get("momentum") or settings.get("betas")):
+            rank_zero_warn(
+                "DiLoCo trains badly under `TopK`: its error feedback acts as a momentum already, and the outer"
+                ' momentum adds to it. Use `compression="int4"`, or `LocalSGD`, which has no outer momentum.'
+            )

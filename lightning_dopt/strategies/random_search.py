@@ -16,6 +16,7 @@ from typing_extensions import override
 
 from lightning_dopt.arguments import Count, Flag, Positive, declared, within
 from lightning_dopt.base import Batch, WorkerStrategy
+from lightning_dopt.search import coefficients_of, sum_of_known
 from lightning_dopt.vector import Vector
 
 _LEFT_OUT = "A direction gave a loss that is not finite, and was left out. A smaller `sigma` may help."
@@ -84,6 +85,7 @@ class RandomSearch(WorkerStrategy):
     def start(self) -> None:
         world = self.world
         self._theta = world.workers[0].weights
+        self._require_equal_directions()
         self._best = world.shared("best") if self.keep_best else None
         # `losses` is the sum over the step's batches, which share their directions and so act as one large batch.
         self._search = world.shared_values("search", losses=None, lowest=None, forward_passes=0, scored=0, kept=0)
@@ -95,6 +97,19 @@ class RandomSearch(WorkerStrategy):
             # A small model's directions take as long to draw again as its forward pass.
             size = sum(weight.nbytes for weight in self._theta.named.values())
             self._keeps_directions = world.members * self.directions * size <= 2**24
+
+    def _require_equal_directions(self) -> None:
+        """Every process draws every direction, and CUDA's generator gives other numbers on another model of card."""
+        if self.num_nodes * self.num_processes > 1 and self._theta.named:
+            noise = Vector(self._theta.named).noise(self._generator(0, 0))
+            marks = torch.stack([torch.stack([d.abs().argmax(), (d.real > 0).sum()]) for _, d in noise if d.numel()])
+            everyones = self.all_gather(marks).tolist()
+            if others := [rank for rank, theirs in enumerate(everyones) if theirs != everyones[0]]:
+                raise RuntimeError(
+                    f"RandomSearch needs the same random directions everywhere, and from one seed the device of process"
+                    f" {others[0]} draws other numbers than that of process 0. Use GPUs of one model, and one version"
+                    " of torch."
+                )
 
     @override
     def local_update(self, batch: Batch) -> None:
@@ -163,11 +178,11 @@ class RandomSearch(WorkerStrategy):
         # Only a process whose workers all skipped has to ask the device whether the others did too.
         if self.world.losses or not losses.isnan().all():
             earlier = search.losses is not None and search.losses.shape == losses.shape
-            search.losses = _sum_of_known(search.losses, losses) if earlier else losses
+            search.losses = sum_of_known(search.losses, losses) if earlier else losses
         if not batch.ends_step or search.losses is None:
             return None
         losses, search.losses = search.losses / batch.accumulation, None
-        coefficients = self._coefficients(losses.view(-1, 2))
+        coefficients = coefficients_of(losses.view(-1, 2), self.top, None if self.normalize else 2 * self.sigma)
         if self.normalize and not coefficients.any():
             return None
         terms = list(zip(product(range(self.world.members), range(self.directions)), coefficients, strict=True))
@@ -179,21 +194,6 @@ class RandomSearch(WorkerStrategy):
             estimate.add_(self._drawn.get(key) or self._delta.normal_(self._generator(*key)), alpha=coefficient)
         self._norm = estimate.norm()
         return losses.nanmean(), estimate
-
-    def _coefficients(self, losses: Tensor) -> Tensor:
-        """Each direction's weight in the estimate, from its two losses. Zero where one of them is not finite."""
-        kept = losses.isfinite().all(1)
-        if self.top is not None:
-            kept &= torch.where(kept, losses.amin(1), torch.inf).argsort(stable=True).argsort() < self.top
-        count = kept.sum(dtype=losses.dtype).clamp(min=1)
-        scale: Tensor | float = 2 * self.sigma
-        if self.normalize:
-            # Measured from the lowest, so that equal losses have a deviation of exactly zero.
-            gaps = torch.where(kept[:, None], losses - torch.where(kept[:, None], losses, torch.inf).min(), 0)
-            deviations = torch.where(kept[:, None], gaps - gaps.sum() / (2 * count), 0)
-            scale = (deviations.square().sum() / (2 * count)).sqrt()
-            kept &= scale > 0
-        return torch.where(kept, (losses[:, 0] - losses[:, 1]) / (scale * count), 0)
 
     def _descend(self, terms: Sequence[tuple[tuple[int, int], Tensor]], coefficients: Tensor) -> None:
         """A step of plain SGD along Σ coefficient·δ, one tensor at a time."""
@@ -249,7 +249,3 @@ class RandomSearch(WorkerStrategy):
     def describe(self) -> list[str]:
         passes = 2 * self.world.members * self.directions
         return [f"a step: {passes:,} forward passes, and an all-reduce of their {8 * passes:,} bytes of losses"]
-
-
-def _sum_of_known(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, a + b))

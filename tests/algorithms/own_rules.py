@@ -1,4 +1,6 @@
-"""Rules as a user would write them, with public names only."""
+"""Rules and codecs as a user would write them, with public names only."""
+
+import torch
 
 import lightning_dopt as dopt
 from lightning_dopt.arguments import Count, Positive, declared
@@ -91,3 +93,24 @@ class Restless(dopt.WorkerStrategy):
 
     def report_metrics(self):
         return {"arrivals": self.tallies[0].arrivals}
+
+
+class Signs(dopt.Codec):
+    """Each number's sign, and the mean magnitude of the whole tensor. What it decodes does not encode to the same."""
+
+    def encode(self, tensor):
+        return [tensor.sign().to(torch.int8), tensor.abs().mean()]
+
+    def decode(self, parts, like):
+        signs, size = parts
+        return 0.9 * signs.to(like.dtype) * size
+
+
+class Dithered(dopt.Codec):
+    """Rounds up or down at random, to multiples of 1/64."""
+
+    def encode(self, tensor):
+        return [tensor.mul_(64).add_(torch.rand_like(tensor)).floor().short()]
+
+    def decode(self, parts, like):
+        return parts[0].to(like.dtype) / 64

@@ -7,8 +7,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from lightning_dopt._engine.comm.transport import Transport
-
 COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "barrier", "broadcast", "gather")
 COLLECTIVES += ("monitored_barrier", "reduce", "scatter")
 
@@ -108,14 +106,7 @@ def recording():
 
 def as_under_nccl():
     """Make the transport take its NCCL branches. gloo carries the calls."""
-    original = Transport.__init__
-
-    def build(transport, *args, **options):
-        original(transport, *args, **options)
-        assert transport._nccl is False
-        transport._nccl = transport.size > 1
-
-    return mock.patch.object(Transport, "__init__", build)
+    return mock.patch("lightning_dopt._engine.comm.transport.backend_for", lambda device: "nccl")
 
 
 def check_nccl_rules(records):

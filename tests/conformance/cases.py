@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_dopt as dopt
-from tests.algorithms.own_rules import Choco, Restless, Scaffold
+from tests.algorithms.own_rules import Choco, Dithered, Restless, Scaffold
 from tests.engine.toys import Net, fit, samples
 
 WORKERS = 4
@@ -54,6 +54,12 @@ CASES = {
     # An all-reduce adds up in the wire's own format.
     "allreduce_fp16": Case(dopt.AllReduceSGD, compression="fp16", tolerance=2e-3),
     "local_sgd_fp16": Case(dopt.LocalSGD, period=3, delay=2, compression="fp16", tolerance=2e-3),
+    "gossip_int8": Case(dopt.DecentralizedSGD, topology="one_peer", compression="int8", tolerance=0.0),
+    "choco": Case(dopt.ChocoSGD, compression=dopt.TopK(1 / 4), tolerance=0.0),
+    "allreduce_top": Case(dopt.AllReduceSGD, compression=dopt.TopK(1 / 4)),
+    "streaming_diloco": Case(dopt.DiLoCo, period=4, fragments=2, delay=1, compression="int4", offload=True),
+    "local_sgd_own_codec": Case(dopt.LocalSGD, period=3, delay=2, compression=Dithered(), group_size=2),
+    "fedavg_int8": Case(dopt.FedAvg, workers_per_round=3, compression="int8"),
     "own_gossip": Case(Choco, compression="bf16", tolerance=0.0),
     "own_rounds": Case(Restless, group_size=2),
     "own_federated": Case(Scaffold, workers_per_round=3),

@@ -13,24 +13,30 @@ import torch
 from torch import nn
 
 import lightning_dopt as dopt
-from tests.algorithms.own_rules import Choco, Restless, Scaffold
+from tests.algorithms.own_rules import Choco, Dithered, Restless, Scaffold, Signs
 from tests.conformance.cases import Case
 from tests.engine.toys import ADAM, MOMENTUM, SGD, SaveAfterBatches, Scored, assert_same, fit, loader, state_of
 from tests.support.processes import first_of
 
 SEEDS = range(*map(int, os.environ.get("DRAWS", "0:30").split(":")))
 GROUPS = {"group_size": [1, 1, 2]}
-ROUNDS = {"period": [3, 4], "delay": [0, 1, 2], "warmup_steps": [0, 0, 2]} | GROUPS
+WIRES = {"compression": [None, None, None, "int8", "int4", Signs(), Dithered()]}
+ROUNDS = {"period": [4, 6], "delay": [0, 1], "fragments": [1, 1, 2], "warmup_steps": [0, 0, 2]} | GROUPS | WIRES
+ROUNDS |= {"evaluate": ["mean", "global"]}
 GRAPHS = ["ring", "one_peer", "star", "complete", "base2"]
 OPTIONS = {
-    dopt.AllReduceSGD: {},
-    dopt.DecentralizedSGD: {"topology": GRAPHS, "overlap": [True, False], "period": [1, 2], "permute": [True, False]}
+    dopt.AllReduceSGD: WIRES,
+    dopt.ChocoSGD: {"topology": ["ring", "star", "complete"], "compression": [dopt.TopK(0.3), "bf16", Signs()]}
     | GROUPS,
+    dopt.DecentralizedSGD: {"topology": GRAPHS, "overlap": [True, False], "period": [1, 2], "permute": [True, False]}
+    | GROUPS
+    | WIRES,
     dopt.LocalSGD: ROUNDS,
     dopt.DiLoCo: ROUNDS,
-    dopt.ElasticAveraging: {"period": [1, 3]} | GROUPS,
-    dopt.Parle: {"period": [2, 3], "outer_lr": [None, 0.3]} | GROUPS,
-    dopt.FedAvg: {
+    dopt.ElasticAveraging: {"period": [1, 3]} | GROUPS | WIRES,
+    dopt.Parle: {"period": [2, 3], "outer_lr": [None, 0.3]} | GROUPS | WIRES,
+    dopt.FedAvg: WIRES
+    | {
         "workers_per_round": [None, 2],
         "local_steps": [None, 2],
         "personal": [None, ["head.bias"]],

@@ -49,21 +49,21 @@ def _window_for(pieces_in_a_round_trip: float) -> int:
     return max(_LEAST_WINDOW, 1 + round(1.5 * pieces_in_a_round_trip))
 
 
-def send_pieces(message: Tensor, peer: int, tag: int) -> None:
-    dist.recv(size := torch.zeros(1, dtype=torch.int64), peer, tag=tag + 1)
-    for request in [dist.isend(piece, peer, tag=tag) for piece in message.split(int(size))]:
+def send_pieces(message: Tensor, peer: int, group: Any, tag: int) -> None:
+    dist.recv(size := torch.zeros(1, dtype=torch.int64), peer, group=group, tag=tag + 1)
+    for request in [dist.isend(piece, peer, group=group, tag=tag) for piece in message.split(int(size))]:
         request.wait()  # type: ignore[union-attr]
 
 
-def receive_pieces(message: Tensor, peer: int, tag: int, pace: Pace) -> None:
+def receive_pieces(message: Tensor, peer: int, group: Any, tag: int, pace: Pace) -> None:
     """It uses ``tag`` for the pieces, and the next one to tell the sender their size."""
     size = min(pace.piece, len(message) // 2 + 1)
     pieces, arrivals = deque(message.split(size)), []
     asked: deque[tuple[Any, float, int]] = deque()
-    dist.send(torch.tensor([size]), peer, tag=tag + 1)
+    dist.send(torch.tensor([size]), peer, group=group, tag=tag + 1)
     while pieces or asked:
         while pieces and len(asked) < pace.window:
-            asked.append((dist.irecv(pieces.popleft(), peer, tag=tag), time.perf_counter(), len(asked)))
+            asked.append((dist.irecv(pieces.popleft(), peer, group=group, tag=tag), time.perf_counter(), len(asked)))
         request, asked_at, ahead = asked.popleft()
         request.wait()
         arrivals.append(time.perf_counter())
@@ -78,13 +78,13 @@ class InBackground(threading.Thread):
     def __init__(self, call: Callable[[], None]) -> None:
         super().__init__(name="lightning_dopt-pieces", daemon=True)
         self._call = call
-        self._error: RuntimeError | None = None
+        self._error: Exception | None = None
         self.start()
 
     def run(self) -> None:
         try:
             self._call()
-        except RuntimeError as error:
+        except Exception as error:
             self._error = error
 
     def wait(self) -> None:

@@ -3,19 +3,18 @@
 import io
 import time
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_dopt._engine.comm.pacing import LARGEST_WHOLE, InBackground, Pace, receive_pieces, send_pieces
+from lightning_dopt._engine.comm.pacing import InBackground
+from lightning_dopt._engine.comm.streams import Streams
+from lightning_dopt._engine.comm.swaps import Request, Swap, TaggedSwaps, post_batch
 from lightning_dopt._flat import standalone
 
 Ranks = tuple[int, ...]
@@ -32,12 +31,18 @@ def is_network_error(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or "gloo/" in str(error)
 
 
-@dataclass
-class Pending:
-    """Requests in flight, each with its peer where there is one, and the copies to make when they land."""
+def _is_our_own_fault(error: RuntimeError) -> bool:
+    """A full or failing device, which a call into the network may be the first to meet."""
+    by_class = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
+    return by_class or "out of memory" in str(error) or "can't allocate memory" in str(error)
 
-    requests: list[tuple[Any, int | None]] = field(default_factory=list)
-    landings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+def backend_for(device: torch.device) -> str:
+    """The back end that carries this device's tensors. A group may have several, as in ``cpu:gloo,cuda:nccl``."""
+    backend = str(dist.get_backend())
+    if backend == "undefined":
+        backend = dist.get_backend_config()
+    return dict(pair.split(":") for pair in backend.split(",") if ":" in pair).get(device.type, backend)
 
 
 class Transport:
@@ -48,41 +53,69 @@ class Transport:
         self.world: Ranks = tuple(range(size))
         self.step = 0
         self.bytes_sent = 0.0
-        self.seconds_waited = 0.0
         self.isolated = False
-        self._nccl = size > 1 and device.type == "cuda" and "nccl" in dist.get_backend()
+        self.nccl = size > 1 and backend_for(device) != "gloo"
+        """Whether the back end is one like NCCL, whose calls are queued on the device and have no tags."""
         self._groups: dict[Ranks, Any] = {self.world: None}
-        self._messages: Counter[tuple[str, int]] = Counter()
-        self._paces: dict[int, Pace] = {}
-        self._round_trip = 0.0
-        self._staging: dict[tuple[str, int], Tensor] = {}
+        self._host_groups: dict[Ranks, Any] = {}
+        """Under NCCL, the gloo groups for tensors on the host."""
+        self._streams, self._tagged = Streams(device), TaggedSwaps(None, self.explaining)
+        self._seconds_blocked = 0.0
+
+    @property
+    def seconds_waited(self) -> float:
+        return self._seconds_blocked + self._streams.seconds_stalled()
 
     def connect(self, ranks: Ranks) -> None:
         """Prepare collectives among ``ranks``. Every process must make the same calls in the same order."""
         if len(ranks) > 1 and ranks not in self._groups:
             with self.guard():
                 self._groups[ranks] = dist.new_group(list(ranks), timeout=self.timeout)
-            if self._nccl:  # it builds a communicator at first use, which must not be in the middle of an exchange
+            if self.nccl:  # it builds a communicator at first use, which must not be in the middle of an exchange
                 self.sum(torch.zeros(1, device=self.device), ranks)
+            if self._host_groups:
+                self.connect_hosts()
+
+    def connect_hosts(self) -> None:
+        """Let all groups, also those to come, carry tensors that are on the host."""
+        for ranks in self._groups if self.nccl and self.device.type != "cpu" else ():
+            if ranks not in self._host_groups:
+                with self.guard():
+                    self._host_groups[ranks] = dist.new_group(list(ranks), timeout=self.timeout, backend="gloo")
+                if ranks == self.world:
+                    self._tagged = TaggedSwaps(self._host_groups[ranks], self.explaining)
+                    self.measure_round_trip()
+
+    def _is_queued(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether these go through NCCL."""
+        return self.nccl and not (self._host_groups and all(tensor.is_cpu for tensor in tensors))
+
+    def _group(self, ranks: Ranks, tensor: Tensor) -> Any:
+        return (self._host_groups if self._host_groups and tensor.is_cpu else self._groups)[ranks]
 
     def measure_round_trip(self) -> None:
         """While the links are idle. A tiny all-reduce takes at least as long as a round trip on the longest."""
-        if not self._nccl and not self.alone():
+        if not self._is_queued([]) and not self.alone():
             times = []
             for _ in range(4):
                 began = time.perf_counter()
                 self.sum(torch.zeros(1))
                 times.append(time.perf_counter() - began)
-            self._round_trip = min(times)
+            self._tagged.round_trip = min(times)
 
     def disconnect(self) -> None:
-        for ranks in [ranks for ranks in self._groups if ranks != self.world]:
-            group = self._groups.pop(ranks)
+        made = [(ranks, self._groups.pop(ranks)) for ranks in list(self._groups) if ranks != self.world]
+        for ranks, group in (*made, *self._host_groups.items()):
             if self.rank in ranks and not self.isolated:
                 dist.destroy_process_group(group)
+        self._host_groups = {}
 
     def isolate(self) -> None:
         """After a failure the processes are out of step, and one more collective could hang or mismatch."""
+        if self.nccl and not self.isolated and dist.is_initialized():
+            # A kernel may be waiting for a peer that is gone. It would hold up the device, and the exit after it.
+            with suppress(RuntimeError):
+                dist.distributed_c10d._abort_process_group()
         self.isolated = self.size > 1
 
     def alone(self, ranks: Ranks | None = None) -> bool:
@@ -104,87 +137,74 @@ class Transport:
         )
 
     @contextmanager
+    def explaining(self, peer: int | None = None) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, PeerError) or _is_our_own_fault(error):
+                raise
+            raise self.failure(error, () if peer is None else [peer]) from error
+
+    @contextmanager
     def guard(self, peer: int | None = None) -> Iterator[None]:
         """Time a blocking call, and explain its failure."""
         began = time.perf_counter()
         try:
-            yield
-        except PeerError:
-            raise
-        except RuntimeError as error:
-            raise self.failure(error, () if peer is None else [peer]) from error
+            with self.explaining(peer):
+                yield
         finally:
-            self.seconds_waited += time.perf_counter() - began
+            self._seconds_blocked += time.perf_counter() - began
 
-    def start_sum(self, tensors: Sequence[Tensor], ranks: Ranks | None = None) -> Pending:
+    def start_sum(self, tensors: Sequence[Tensor], ranks: Ranks | None = None) -> list[Request]:
         """Start to sum each tensor in place over ``ranks``."""
-        pending, ranks = Pending(), ranks or self.world
-        if not self.alone(ranks):
-            with self.guard():
-                for tensor in tensors:
-                    pending.requests.append((dist.all_reduce(tensor, group=self._groups[ranks], async_op=True), None))
-                    self.bytes_sent += tensor.nbytes * 2 * (len(ranks) - 1) / len(ranks)  # a ring all-reduce
-        return pending
+        requests: list[Request] = []
+        ranks = ranks or self.world
+        for tensor in () if self.alone(ranks) else tensors:
+            with self.explaining():
+                requests.append((dist.all_reduce(tensor, group=self._group(ranks, tensor), async_op=True), None))
+            self.bytes_sent += tensor.nbytes * 2 * (len(ranks) - 1) / len(ranks)  # a ring all-reduce
+        return requests
 
     def sum(self, tensor: Tensor, ranks: Ranks | None = None) -> None:
         self.finish(self.start_sum([tensor], ranks))
 
-    def start_swap(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Pending:
-        """Start one message of bytes to and from each given process. Leave the tensors alone until it finishes."""
-        pending = Pending()
-        self.bytes_sent += sum(tensor.nbytes for tensor in sends.values())
-        if self._nccl:
-            # One batch, so that no send waits for a receive queued behind it. The group has been used by then.
-            batch = [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in sorted(receives.items())]
-            batch += [dist.P2POp(dist.isend, tensor, peer) for peer, tensor in sorted(sends.items())]
-            with self.guard():
-                pending.requests = [(request, None) for request in dist.batch_isend_irecv(batch)] if batch else []
-            return pending
-        for peer, tensor in sorted(receives.items()):
-            host = self._on_host("receive", peer, tensor)
-            if host is not tensor:
-                pending.landings.append((tensor, host))
-            with self.guard(peer):
-                pending.requests.append((self._start_receive(host, peer), peer))
-        for peer, tensor in sorted(sends.items()):
-            host = self._on_host("send", peer, tensor)
-            with self.guard(peer):
-                pending.requests.append((self._start_send(host if host is tensor else host.copy_(tensor), peer), peer))
-        return pending
+    def _prepare(self, swap: Swap, queued: bool) -> Callable[[], list[Request]]:
+        self.bytes_sent += sum(tensor.nbytes for tensor in swap.sends.values())
+        return (lambda: post_batch(swap)) if queued else self._tagged.numbered(swap)
 
-    def _start_receive(self, message: Tensor, peer: int) -> Any:
-        if len(message) <= LARGEST_WHOLE:
-            return dist.irecv(message, peer)
-        tag, pace = self._next_tag("receive", peer), self._paces.setdefault(peer, Pace(self._round_trip))
-        return InBackground(partial(receive_pieces, message, peer, tag, pace))
+    def start_swap(self, swap: Swap) -> list[Request]:
+        with self.explaining():
+            return [] if self.alone() else self._prepare(swap, self._is_queued(swap.tensors))()
 
-    def _start_send(self, message: Tensor, peer: int) -> Any:
-        if len(message) <= LARGEST_WHOLE:
-            return dist.isend(message, peer)
-        return InBackground(partial(send_pieces, message, peer, self._next_tag("send", peer)))
+    def start_swaps(self, first: Swap, between: Callable[[], None], second: Swap) -> list[Request]:
+        """``between`` makes the second swap's messages from the first's. All of it runs behind the training."""
+        if self.alone():
+            between()
+            return []
+        queued = self._is_queued([*first.tensors, *second.tensors])
+        post_first, post_second = self._prepare(first, queued), self._prepare(second, queued)
+        with self.explaining():
+            requests = post_first()
 
-    def _next_tag(self, direction: str, peer: int) -> int:
-        """Threads post their pieces in no fixed order, so both ends number the messages between them."""
-        self._messages[direction, peer] += 1
-        return 2 + 2 * (self._messages[direction, peer] % 2**29)
+        def go_on() -> None:
+            self._wait(requests)
+            between()
+            with self.explaining():
+                self._wait(post_second())
 
-    def _on_host(self, direction: str, peer: int, tensor: Tensor) -> Tensor:
-        """gloo has no point-to-point calls for device memory."""
-        if tensor.device.type == "cpu":
-            return tensor
-        if len(self._staging.get((direction, peer), ())) < len(tensor):
-            self._staging[direction, peer] = torch.empty(len(tensor), dtype=tensor.dtype, pin_memory=True)
-        return self._staging[direction, peer][: len(tensor)]
+        return [(each, None) for each in (self._streams.aside(go_on) if queued else [InBackground(go_on)])]
 
-    def finish(self, pending: Pending) -> None:
-        """Wait for ``pending``. Under NCCL only the stream waits. A second call does nothing."""
-        while pending.requests and not self.isolated:
-            request, peer = pending.requests.pop(0)
-            with self.guard(peer):
+    def _wait(self, requests: list[Request]) -> None:
+        while requests and not self.isolated:
+            request, peer = requests.pop(0)
+            with self.explaining(peer):
                 request.wait()
-        while pending.landings:
-            target, host = pending.landings.pop()
-            target.copy_(host)
+
+    def finish(self, requests: list[Request]) -> None:
+        """Wait for ``requests``, and empty the list. Under NCCL only the device waits."""
+        if requests and not self.isolated:
+            with self._streams.stalling() if self.nccl and self._streams.exist else self.guard():
+                self._wait(requests)
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0, ranks: Ranks | None = None) -> None:
         ranks = ranks or self.world
@@ -194,7 +214,7 @@ class Transport:
             for tensor in tensors:
                 dense = tensor.contiguous()
                 # As bytes, since the back ends know only some dtypes.
-                dist.broadcast(dense.view(-1).view(torch.uint8), source, group=self._groups[ranks])
+                dist.broadcast(dense.view(-1).view(torch.uint8), source, group=self._group(ranks, tensor))
                 if dense is not tensor:
                     tensor.copy_(dense)
                 self.bytes_sent += tensor.nbytes * (len(ranks) - 1) * (self.rank == source)
@@ -221,16 +241,16 @@ class Transport:
         if self.rank > 0 and not self.alone():
             for value in values:
                 with self.guard(0):
-                    dist.send_object_list([_packed(value)], 0, use_batch=self._nccl)
+                    dist.send_object_list([_packed(value)], 0, use_batch=self.nccl)
             with self.guard(0):
-                dist.send_object_list([None], 0, use_batch=self._nccl)
+                dist.send_object_list([None], 0, use_batch=self.nccl)
             return
         yield from values
         for peer in () if self.alone() else self.world[1:]:
             while True:
                 box: list[Any] = [None]
                 with self.guard(peer):
-                    dist.recv_object_list(box, peer, use_batch=self._nccl)
+                    dist.recv_object_list(box, peer, use_batch=self.nccl)
                 if box[0] is None:
                     break
                 yield torch.load(io.BytesIO(box[0]), weights_only=False)

@@ -1,7 +1,7 @@
 """Exchanges in which every process ends with the same result: a mean or a gather."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +25,7 @@ class Term:
     """One worker's part in an exchange."""
 
     worker: int
+    row: int
     vector: Vector
     origin: Vector | None
     buffers: Vector
@@ -33,15 +34,18 @@ class Term:
 
 @dataclass(frozen=True)
 class Selection:
-    """The entries that an exchange covers: those that match ``patterns``, or all, less the clients' personal ones."""
+    """The entries that an exchange covers, less the clients' personal ones."""
 
-    patterns: Sequence[str] | None
+    only: Sequence[str] | Callable[[], Collection[str]] | None
+    """Glob patterns, or a call that gives the names. None is all."""
     server: Server | None
 
     def names(self, population: Population) -> set[str]:
         names = {*population.parameters, *population.buffers.named}
-        if self.patterns is not None:
-            names = arguments.matching("only", self.patterns, population.module)
+        if callable(self.only):
+            names = set(self.only())
+        elif self.only is not None:
+            names = arguments.matching("only", self.only, population.module)
         return names - self.server.personal_names() if self.server else names
 
     def schemas(self, population: Population, buffers: bool) -> tuple[Schema, Schema]:
@@ -85,11 +89,13 @@ class Collective(Handle, Generic[Result]):
         self._kind = "change" if origin is not None else self._population.kind_of(vector)
         if self._server is None and self._population.layout.leader_of(worker.index) != self._transport.rank:
             return
-        count = self._population.layout.groups if self._server is None else len(self._server.cohort)
+        count = self._population.layout.groups if self._server is None else len(self._server.places)
         weights, buffers = self._schemas
+        weights = weights.on(self._channel.device)
         with self._channel.starting():
             term = Term(
                 worker.index,
+                worker._row,
                 in_layout(vector, weights),
                 None if origin is None else in_layout(origin, weights),
                 in_layout(worker.buffers, buffers),

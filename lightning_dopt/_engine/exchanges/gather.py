@@ -6,7 +6,9 @@ import torch
 from typing_extensions import override
 
 from lightning_dopt._engine.budget import size_text
-from lightning_dopt._engine.comm.channel import Channel, Packets, nbytes
+from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.swaps import Swap
+from lightning_dopt._engine.comm.wire import Packets, Piece, bytes_of, decoded
 from lightning_dopt._engine.exchanges.collective import Collective, Selection, Term
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.exchanges.relay import relay_result
@@ -52,7 +54,7 @@ class Gather(Collective[dict[int, Vector]]):
         hold: bool,
     ) -> None:
         super().__init__(channel, population, False, period, selection, hold)
-        self._buffers = buffers
+        self._buffers, self._pieces = buffers, list[Piece]()
 
     @override
     def add(self, worker: Worker, vector: Vector, origin: Vector | None = None, share: float | None = None) -> None:
@@ -61,7 +63,13 @@ class Gather(Collective[dict[int, Vector]]):
             self._buffers.add(worker, worker.weights, share=share)
 
     def _packets(self, count: int) -> Packets:
-        return Packets(self._channel, self._channel.weight_fields(self._schemas[0]), count)
+        self._pieces = self._pieces or self._channel.pieces(self._schemas[0])
+        return Packets(self._pieces, count, self._channel.device)
+
+    @override
+    def _free(self) -> None:
+        super()._free()
+        self._pieces = []
 
     @override
     def _begin(self) -> None:
@@ -71,7 +79,10 @@ class Gather(Collective[dict[int, Vector]]):
     @override
     def _include(self, term: Term) -> None:
         self._own[term.worker] = packet = self._packets(1)
-        packet.pack(0, list((term.vector if term.origin is None else term.vector - term.origin).parts.values()))
+        with self._channel.encoding(term.worker):
+            for piece, fields in zip(self._pieces, packet.fields[0], strict=True):
+                values = piece.of(term.vector)
+                piece.encode(values if term.origin is None else values - piece.of(term.origin), fields)
 
     @override
     def _send(self) -> None:
@@ -87,7 +98,7 @@ class Gather(Collective[dict[int, Vector]]):
             torch.cat([self._own.pop(worker).bytes.view(-1) for worker in own], out=mine)
         if not transport.alone(leaders) and self._all.bytes.numel():
             peers = [] if mine is None else [rank for rank in leaders if rank != transport.rank]
-            self._channel.start_swap(dict.fromkeys(peers, mine), messages)  # type: ignore[arg-type]
+            self._channel.start_swap(Swap(dict.fromkeys(peers, mine), messages))  # type: ignore[arg-type]
         if self._buffers is not None:
             self._buffers.start()
 
@@ -97,7 +108,7 @@ class Gather(Collective[dict[int, Vector]]):
         relay_result(self._population, self._transport, [self._all.bytes])
         schema = self._schemas[0]
         self._vectors = {
-            worker: Vector.flat(schema, {part: field.to(part) for part, field in zip(schema.sizes, row, strict=True)})
+            worker: decoded(self._pieces, row, schema)
             for worker, row in sorted(zip(self._order, self._all.fields, strict=True), key=lambda pair: pair[0])
         }
 
@@ -134,6 +145,6 @@ class Gather(Collective[dict[int, Vector]]):
 
     @override
     def _describe(self) -> list[str]:
-        size = size_text(nbytes(self._channel.weight_fields(self._schemas[0])))
+        size = size_text(bytes_of(self._channel.pieces(self._schemas[0])))
         when = "every round" if self._server else self._every()
         return [f"bytes per exchange: {size} from each worker to every other process, {when}"]

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from lightning_dopt._engine.budget import Budget
 from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.wire import Packets, Piece
 from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.state import PerWorker
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._flat import Schema
+from lightning_dopt._plain import CPU
 from lightning_dopt.vector import Vector
 
 
@@ -24,6 +27,8 @@ class Handle(ABC):
     """
 
     _require_all_workers: Callable[[str], None]
+    _errors: PerWorker[Vector] | None = None
+    _known_pieces: tuple[Schema | None, Sequence[Piece]] = None, ()
 
     def __init__(self, channel: Channel, population: Population, buffers: bool, period: int) -> None:
         self._channel, self._population, self._transport = channel, population, channel.transport
@@ -33,10 +38,22 @@ class Handle(ABC):
         self.in_flight = False
 
     def compress_(self, vector: Vector) -> Vector:
-        """Keep of ``vector`` only what would arrive through this exchange's compression."""
-        for tensor in vector.tensors if self._channel.wire is not None else ():
-            tensor.copy_(self._channel.compressed(tensor))
-        return vector
+        """Keep of ``vector`` only what would arrive through this exchange's compression.
+
+        Under error feedback all of it arrives in the end, so then it stays as it is.
+        """
+        channel = self._channel
+        if channel.compression is None or self._errors is not None:
+            return vector
+        flat = in_layout(vector, vector.schema)
+        if flat.schema is not self._known_pieces[0]:
+            self._known_pieces = flat.schema, channel.pieces(flat.schema)
+        for piece in self._known_pieces[1]:
+            [[fields]] = Packets([piece], 1, channel.device).fields
+            with channel.encoding(piece.start):
+                piece.encode(piece.of(flat).to(channel.device), fields)
+            piece.of(flat).copy_(piece.decode(fields))
+        return vector if flat is vector else vector.copy_(flat)
 
     def _require_idle(self) -> None:
         if self.in_flight and not self._from_checkpoint:
@@ -68,11 +85,11 @@ class Handle(ABC):
         return "at every step" if self._period == 1 else f"every {self._period} steps"
 
     def _store(self, what: str, kind: Kind, shared: bool) -> list[Vector]:
-        """State that exists only while the exchange is put away."""
+        """State that exists only while the exchange is put away: on the host, so that a save takes no device memory."""
         name = f"{self._channel.name}/{what}"
         if name not in self._stores:
             self._stores.append(name)
-            self._population.declare(name, kind, shared)
+            self._population.declare(name, kind, shared, CPU)
         return self._population.stores[name].rows
 
     def _drop_stores(self) -> None:
@@ -124,7 +141,8 @@ class Handles:
         if name in self.named:
             raise ValueError(f"The rule has an exchange named {name!r} already.")
         each, shared = (count * self._population.weights.schema.nbytes for count in handle._models())
-        self._budget.claim(each, shared)
+        if handle._channel.device == self._population.device:
+            self._budget.claim(each, shared)
         self.named[name], handle._require_all_workers = handle, self._require_all_workers
         return handle
 
@@ -179,13 +197,13 @@ class Handles:
 
 
 def in_layout(vector: Vector, schema: Schema) -> Vector:
-    """``vector`` itself if it is flat storage of ``schema``, else a copy of those entries that is."""
-    if (
-        isinstance(vector, Vector)
-        and vector.parts
-        and (vector.schema is schema or vector.schema.entries == schema.entries)
-    ):
-        return vector
+    """The entries of ``schema`` as flat storage: ``vector`` itself, a view of it, or else a copy."""
+    if isinstance(vector, Vector) and vector.parts:
+        if vector.schema is schema or vector.schema.entries == schema.entries:
+            return vector
+        if (starts := vector.schema.starts_of(schema)) is not None:
+            parts = {part: vector.parts[part][start : start + schema.sizes[part]] for part, start in starts.items()}
+            return Vector.flat(schema.on(vector.schema.device), parts)
     return Vector.flat(schema).copy_(vector)
 
 

@@ -77,8 +77,8 @@ class Federation:
                 f" numbers of batches, which are at least 1. It returned {str(cohort)[:80]}."
             )
         steps = {int(client): min(int(cohort[client]), limit or int(cohort[client])) for client in sorted(cohort)}
-        self.server.cohort = list(steps)
-        return Round(steps, spread(steps, self._homes, self._transport.size), self._batches_taken, number)
+        self.server.places = dict(sorted(spread(steps, self._homes, self._transport.size).items()))
+        return Round(steps, self.server.places, self._batches_taken, number)
 
     @contextmanager
     def round(self, shown: Turn) -> Iterator[None]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.exchanges.buckets import Members
 from lightning_dopt._engine.exchanges.gradients import GradientMean
 from lightning_dopt._engine.exchanges.scope import Scopes
 from lightning_dopt._engine.host import Calls
@@ -35,13 +36,16 @@ class Groups:
         self._sparse = {module.weight for module in embeddings if module.sparse}
         self._written: dict[str, Tensor | None] = {}
         """The weights that the step itself writes, each with what the previous member has made of it."""
+        self._errors: list[Vector] = []
+        if channel.codec is not None:
+            self._errors = population.declare(f"{channel.name}/error", "change", shared=False, per_member=True)
         self.blocked = False
         self.manual_backwards = 0
 
     def reduces(self) -> bool:
         """Whether gradients need more than a backward pass. Even one worker's are compressed, and shown."""
         population = self._population
-        watched = population.loose and (self._channel.wire is not None or self._scopes.are_read)
+        watched = population.loose and (self._channel.compression is not None or self._scopes.are_read)
         return (population.layout.group_size > 1 or watched) and bool(population.weights.tensors)
 
     def _begin(self, replica: ReplicaState) -> GradientMean:
@@ -50,7 +54,12 @@ class Groups:
         owner = replica if self._calls.keeps_gradients else None
         if owner not in self._means or self._means[owner].schema is not weights.schema:
             self._means[owner] = GradientMean(self._channel, weights.schema, weights.tensors)
-        self._means[owner].begin(layout.holders_of(replica.index), layout.group_size)
+        group = range(replica.index * layout.group_size, (replica.index + 1) * layout.group_size)
+        senders = {
+            rank: [k for k in layout.workers_of(rank) if k in group] for rank in layout.holders_of(replica.index)
+        }
+        scale = loss_scale(self._calls.scaler_holder, self._population.device) if self._errors else None
+        self._means[owner].begin(Members(senders, dict(zip(layout.local, self._errors, strict=False)), scale))
         return self._means[owner]
 
     def _gradients(self) -> dict[str, Tensor]:
@@ -62,8 +71,8 @@ class Groups:
         """Add the ``held`` members' gradients, and give the first member the mean."""
         population = self._population
         self._scopes.open("gradients", lambda: held, replica.index)
-        for gradients, loss in zip(held.values(), losses, strict=False):
-            mean.add([gradients.get(name) for name in mean.schema.names], loss)
+        for (worker, gradients), loss in zip(held.items(), losses, strict=False):
+            mean.add(worker, [gradients.get(name) for name in mean.schema.names], loss)
         means, loss = mean.finish()
         population.switch(replica.members[0])
         population.set_gradients(dict(zip(population.differentiated.tensors, means, strict=True)))
@@ -125,14 +134,16 @@ class Groups:
         held, losses = {}, []
         with self._calls.delaying_after_backward():  # as under DDP, those hooks see the mean
             for turn in group:
-                overlapping = mean.overlapping() if turn is group[-1] and not holding else nullcontext()
+                overlapping = (
+                    mean.overlapping(turn.worker.index) if turn is group[-1] and not holding else nullcontext()
+                )
                 with self._sparing(turn, group), turn.label(), overlapping:
                     turns.enter(turn, Stream.STEP)
                     losses.append(turns.backward(turn))
                 if holding:
-                    held[turn.worker.index] = self._gradients()
+                    held[turn.worker.index] = {name: each.clone() for name, each in self._gradients().items()}
                 else:
-                    mean.add([parameter.grad for parameter in population.differentiated.tensors], losses[-1])
+                    mean.add(turn.worker.index, [each.grad for each in population.differentiated.tensors], losses[-1])
                 population.set_gradients({})
         loss = self._finish(mean, replica, held, losses)
         self.unite(group[0])
@@ -172,7 +183,7 @@ class Groups:
             return
         worker = self._population.active
         mean = self._begin(worker.replica)
-        with nullcontext() if self._scopes.are_read else mean.overlapping():
+        with nullcontext() if self._scopes.are_read else mean.overlapping(worker.index):
             backward(*args, **kwargs)
         with torch.no_grad():
             self._finish(mean, worker.replica, {worker.index: self._gradients()}, [args[0].new_zeros(())])

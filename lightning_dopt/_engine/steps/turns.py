@@ -56,6 +56,7 @@ class Turns:
     def enter(self, turn: Turn, stream: Stream, *keys: int) -> None:
         self._population.switch(turn.worker)
         self._population.let_buffers_grow()
+        turn.worker.gradients = {}  # the module has them now, and must be able to free them
         self.current = turn
         self._seeds.seed_globals(stream, *turn.key, *keys)
 
@@ -77,11 +78,23 @@ class Turns:
     def take_output(self, turn: Turn, output: Any) -> Tensor | None:
         """Note what the step returned, and give the loss to differentiate. None is fine, where DDP hangs."""
         loss, turn.output = self._calls.read_output(output)
+        turn.output = self.kept(turn.output)
         if loss is None:
             self.skipped = True
         else:
-            self.losses[turn.worker.index] = (output if isinstance(output, Tensor) else output["loss"]).detach()
+            raw = output if isinstance(output, Tensor) else output["loss"]
+            self.losses[turn.worker.index] = turn.output["loss"] if raw is loss else self.kept(raw.detach())
         return loss
+
+    def kept(self, outputs: Any) -> Any:
+        """Under CUDA graphs a step's outputs lie in memory that the next worker's step overwrites."""
+        if not self._population.takes_turns:
+            return outputs
+        if isinstance(outputs, Tensor):
+            return outputs.detach().clone()
+        if type(outputs) is dict:
+            return {key: self.kept(value) for key, value in outputs.items()}
+        return type(outputs)(map(self.kept, outputs)) if type(outputs) in (list, tuple) else outputs
 
     def backward(self, turn: Turn) -> Tensor | None:
         """The active worker's forward and backward pass."""

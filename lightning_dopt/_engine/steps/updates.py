@@ -70,7 +70,7 @@ class Updates:
     def _step_by_hand(self, turn: Turn) -> None:
         backwards = self._groups.manual_backwards
         if turn.batch is not None:
-            turn.output = self._calls.manual_step(turn.batch, turn.index)
+            turn.output = self._turns.kept(self._calls.manual_step(turn.batch, turn.index))
             if "loss" in turn.output:
                 self._turns.losses[turn.worker.index] = turn.output["loss"]
         self._turns.skipped |= self._groups.manual_backwards == backwards

@@ -1,62 +1,20 @@
 """The one model that users see."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.digest import Digest, digests
+from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
 from lightning_dopt._engine.workers.binding import Binding
 from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.state_edits import StateEdits
-from lightning_dopt._flat import chunks
 from lightning_dopt._patching import patched
 from lightning_dopt.vector import Vector
-
-
-def _exact_mean(channel: Channel, terms: Sequence[tuple[Tensor, float]], count: float, out: Tensor) -> None:
-    """Σ weight·term / ``count`` over all processes' flat ``terms``, the same to the last bit on every layout.
-
-    With whole weights, sums of narrower numbers in float64 are exact for all practical purposes, so that their order
-    does not matter. Float64 numbers are summed as two such halves.
-    """
-    halves = 2 if out.dtype == torch.float64 else 1
-    largest = torch.finfo(torch.float32).max
-    for chunk in chunks(len(out), min(max(len(out) // 8, 2**14), 2**22)):
-        total = out.new_zeros((halves, chunk.stop - chunk.start), dtype=torch.float64)
-        for term, weight in terms:
-            if halves == 1:
-                total[0].add_(term[chunk], alpha=weight)
-            else:
-                high = term[chunk].clamp(-largest, largest).float().double()
-                total[0].add_(high, alpha=weight)
-                total[1].add_(term[chunk] - high, alpha=weight)
-        channel.sum(total)
-        out[chunk] = total.div_(count).sum(0)
-
-
-def mean_over_groups(
-    population: Population, transport: Transport, vectors: Sequence[Vector], origins: Sequence[Vector] = ()
-) -> Vector:
-    """The mean over all groups of ``vector − origin``, given flat ones for every local replica.
-
-    What can't be averaged is the first vector's, of process 0.
-    """
-    # Cut off from the others, a process makes do with what it holds.
-    counted = [replica.row for replica in population.replicas if replica.leads or transport.isolated]
-    count = len(counted) if transport.isolated else population.layout.groups
-    terms = [(each[row], sign) for row in counted for each, sign in ((vectors, 1), (origins, -1)) if each]
-    mean, channel = Vector.flat(vectors[0].schema), Channel("consensus", transport)
-    for part, out in mean.parts.items():
-        if part.is_floating_point:
-            _exact_mean(channel, [(vector.parts[part], sign) for vector, sign in terms], count, out)
-        else:
-            transport.broadcast([out.copy_(terms[0][0].parts[part]) if terms else out])
-    return mean
 
 
 class Display:
@@ -80,13 +38,13 @@ class Display:
             binding.point(vector)
         population.set_gradients({})
         self._state_edits = StateEdits(population)
-        self._reference: dict[str, Tensor] = {}
+        self._reference: dict[str, Digest] = {}
         self._assigned: dict[Key, bool] = {}
 
     def mark(self) -> None:
         """Changes count from here."""
-        for _, vector in self._copies():
-            self._reference |= vector.clone().named
+        entries = {name: tensor for _, vector in self._copies() for name, tensor in vector.named.items()}
+        self._reference = digests(entries)
 
     def _copies(self) -> list[tuple[Binding, Vector]]:
         return self._shown[1:] if self.shows_own_weights else self._shown
@@ -113,7 +71,18 @@ class Display:
         with patched(*((kind, "__setattr__", noting(kind.__setattr__)) for kind in kinds)):
             yield
 
+    def _bring_weights_home(self) -> None:
+        """The workers' own weights are not watched, so a hook or an RNN that has moved one would lose its value."""
+        [(_, weights), *_] = self._shown
+        for name, parameter in self._population.module.named_parameters():
+            home = weights.named.get(name)
+            fits = home is not None and (home.shape, home.dtype) == (parameter.shape, parameter.dtype)
+            if home is not None and fits and parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
+
     def share(self) -> None:
+        if self.shows_own_weights:
+            self._bring_weights_home()
         self._state_edits.share()
         self._population.share([key for key, unchanged in self._assigned.items() if unchanged], watch=True)
         self._assigned = {}

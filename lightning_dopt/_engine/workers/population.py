@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_dopt._engine.digest import Digest, digests
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._engine.workers.binding import Binding, scan_buffers
-from lightning_dopt._engine.workers.frozen import Frozen, same
+from lightning_dopt._engine.workers.frozen import Frozen
 from lightning_dopt._engine.workers.nested import SPACE, Nested
 from lightning_dopt._engine.workers.optimizers import Optimizers, copy_state
 from lightning_dopt._engine.workers.overlay import Key, Overlay, Values
@@ -23,6 +24,7 @@ from lightning_dopt._engine.workers.reach import reach
 from lightning_dopt._engine.workers.state import PerWorker, ReplicaState, WorkerState
 from lightning_dopt._engine.workers.stores import Kind, Store, ValueStore, migrate, move, stacked
 from lightning_dopt._engine.workers.ties import find_ties
+from lightning_dopt._flat import Schema
 from lightning_dopt.vector import Vector
 
 _WATCHED_BATCHES = 3
@@ -45,10 +47,13 @@ class Population:
         unwatched: Collection[str],
         outsiders: Collection[Any],
         loose: bool,
+        takes_turns: bool,
         warn: Callable[[str], None],
     ) -> None:
         self.module, self.optimizers, self.layout, self.device = module, optimizers, layout, device
-        self.attributes, self.frozen, self.loose = Overlay(unwatched), Frozen(), loose
+        self.attributes, self.frozen, self.loose = Overlay(unwatched), Frozen(device, takes_turns, warn), loose
+        self.takes_turns = takes_turns
+        """Whether the module stands for more than one worker."""
         self._unwatched, self._outsiders, self.warn = unwatched, outsiders, warn
         self.nested = Nested(self.attributes, self._reach, warn)
         self.watching = _WATCHED_BATCHES
@@ -276,19 +281,32 @@ class Population:
         if name in self.stores or name in self.values:
             raise ValueError(f"The rule has a state named {name!r} already.")
 
-    def declare(self, name: str, kind: Kind, shared: bool) -> PerWorker[Vector]:
+    def declare(
+        self,
+        name: str,
+        kind: Kind,
+        shared: bool,
+        device: torch.device | None = None,
+        *,
+        names: Callable[[], Collection[str]] | None = None,
+        per_member: bool = False,
+    ) -> PerWorker[Vector]:
         """Vectors that are saved with the workers and follow the model's changes: one, or one for each replica."""
         self._require_new(name)
-        self.stores[name] = Store(kind, shared, PerWorker(self._new_rows(kind, shared)))
-        return self.stores[name].rows
+        store = self.stores[name] = Store(kind, shared, PerWorker(), device or self.device, names, per_member)
+        store.rows.extend(self._new_rows(store))
+        return store.rows
 
-    def _new_rows(self, kind: Kind, shared: bool) -> list[Vector]:
-        binding = self.buffers if kind == "buffers" else self.weights
-        rows = stacked(binding.schema, 1 if shared else len(self.replicas))
-        for row, replica in zip(rows, self.replicas, strict=False):
-            self._kinds[row] = kind
-            if kind in ("weights", "buffers"):
-                row.copy_(replica.buffers if kind == "buffers" else replica.weights)
+    def _schema_of(self, store: Store) -> Schema:
+        return store.schema_within((self.buffers if store.kind == "buffers" else self.weights).schema)
+
+    def _new_rows(self, store: Store) -> list[Vector]:
+        owners = [worker.replica for worker in self.workers] if store.per_member else self.replicas
+        rows = stacked(self._schema_of(store), 1 if store.shared else len(owners))
+        for row, replica in zip(rows, owners, strict=False):
+            self._kinds[row] = store.kind
+            if store.kind in ("weights", "buffers"):
+                row.copy_(replica.buffers if store.kind == "buffers" else replica.weights)
         return rows
 
     def declare_values(self, name: str, defaults: dict[str, Any], shared: bool) -> PerWorker[SimpleNamespace]:
@@ -303,29 +321,34 @@ class Population:
         kind = self._kinds.get(vector)
         return None if kind == "scratch" else kind
 
+    def holds(self, vector: Vector) -> bool:
+        """Whether it is a worker's weights or a declared state."""
+        return vector in self._kinds
+
     def param_groups(self) -> dict[str, dict[str, Any]]:
         """For each weight that an optimizer steps, its group of settings."""
         groups = {p: group for each in self.optimizers.all for group in each.param_groups for p in group["params"]}
         return {name: groups[p] for name, p in self.weights.named.items() if p in groups}
 
-    def _all_rows(self) -> Iterator[tuple[Kind, list[Vector]]]:
-        yield "weights", [replica.weights for replica in self.replicas]
-        yield "buffers", [worker.buffers for worker in self.workers]
-        yield from ((store.kind, store.rows) for store in self.stores.values())
+    def _all_stores(self) -> Iterator[Store]:
+        yield Store("weights", False, PerWorker(replica.weights for replica in self.replicas), self.device)
+        yield Store("buffers", False, PerWorker(worker.buffers for worker in self.workers), self.device)
+        yield from self.stores.values()
 
-    def edits(self, reference: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def edits(self, reference: Mapping[str, Digest]) -> dict[str, Tensor]:
         """The module's entries that differ from ``reference``, or are new. A renamed one is the same entry."""
-        edits = {}
+        edits, known = {}, {}
         for old, new in zip((self.weights, self.buffers), self._scan(), strict=True):
             sources = old.sources_of(new)
             for name, tensor in new.named.items():
-                source = sources.get(name, name)
-                if not same(tensor.data, reference[source]) if source in reference else name not in sources:
+                if sources.get(name, name) in reference:
+                    known[name] = tensor.data, reference[sources.get(name, name)]
+                elif name not in sources:
                     edits[name] = tensor.data
-        for name in self.frozen.originals.keys() & reference.keys():
-            if not same(self.frozen.parameters[name].data, reference[name]):
-                edits[name] = self.frozen.parameters[name].data
-        return edits
+        for name in self.frozen.originals.keys() & reference.keys() - known.keys():
+            known[name] = self.frozen.parameters[name].data, reference[name]
+        now = digests({name: tensor for name, (tensor, _) in known.items()})
+        return edits | {name: tensor for name, (tensor, before) in known.items() if now[name] != before}
 
     @contextmanager
     def _changing(self, needed: bool = True) -> Iterator[None]:
@@ -371,22 +394,23 @@ class Population:
             values = dict(new.named) if kind in ("weights", "buffers") else {}
             changed = self.frozen.originals | dict(fresh.get(vector, {}))
             values |= {name: value for name, value in changed.items() if name in values}
-            return values | {name: vector.named[old] for name, old in sources[new].items()}
+            return values | {name: vector.named[old] for name, old in sources[new].items() if old in vector.named}
 
-        for kind, rows in self._all_rows():
-            new = buffers if kind == "buffers" else weights
-            values = [values_of(row, kind, new) for row in rows]
-            if self.loose and rows[0] in owners:
-                move(rows[0], Vector(values[0]))
+        self.weights, self.buffers = weights, buffers
+        for store in self._all_stores():
+            new = buffers if store.kind == "buffers" else weights
+            values = [values_of(row, store.kind, new) for row in store.rows]
+            if self.loose and store.rows[0] in owners:
+                move(store.rows[0], Vector(values[0]))
             else:
-                migrate(rows, new.schema, values)
+                migrate(store.rows, self._schema_of(store), values)
 
     def _apply(self, edits: Mapping[str, Tensor]) -> None:
-        for kind, rows in self._all_rows():
-            for row in rows:
-                if kind in ("weights", "buffers"):
+        for store in self._all_stores():
+            for row in store.rows:
+                if store.kind in ("weights", "buffers"):
                     row.load(edits)
-                for name in edits.keys() & row.named.keys() if kind == "change" else ():
+                for name in edits.keys() & row.named.keys() if store.kind == "change" else ():
                     row.named[name].zero_()
         for name in edits.keys() & self.frozen.originals.keys():
             self.frozen.originals[name] = edits[name].clone()
@@ -417,7 +441,7 @@ class Population:
 
     def _regroup_stores(self) -> None:
         for store in self.stores.values():
-            first, *others = self._new_rows(store.kind, store.shared)
+            first, *others = self._new_rows(store)
             for row in () if store.kind in ("weights", "buffers") else (first, *others):
                 row.copy_(store.rows[0])
             move(store.rows[0], first)

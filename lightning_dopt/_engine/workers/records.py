@@ -1,15 +1,17 @@
 """Workers' state as plain records, for checkpoints and for clients that sit out. docs/checkpoints.md has the format."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_dopt import _plain
 from lightning_dopt._engine.workers.overlay import ABSENT, Overlay, Values
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.state import ReplicaState, WorkerState
+from lightning_dopt.vector import Vector
 
 Record = dict[str, Any]
 
@@ -17,6 +19,18 @@ Record = dict[str, Any]
 def on_host(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
     # torch.save refuses a complex view beside real views of the same storage.
     return {name: tensor.detach().to("cpu", copy=copy or tensor.is_complex()) for name, tensor in tensors.items()}
+
+
+def _place_step_counts(optimizer: Optimizer, states: Mapping[Any, Any], saved: Sequence[Any]) -> None:
+    """As torch loads them, whichever device saved them. A count on a device would be read at every step."""
+    groups = [group for group in optimizer.param_groups if group.get("fused") or group.get("capturable")]
+    on_device = {parameter for group in groups for parameter in group["params"]}
+    for (key, state), encoded in zip(states.items(), saved, strict=True):
+        if isinstance(key, Tensor) and isinstance(state, dict) and isinstance(state.get("step"), Tensor):
+            if key in on_device:
+                state["step"] = state["step"].to(key.device)
+            elif not state["step"].is_cpu:
+                state["step"] = _plain.decode(encoded["step"])
 
 
 class Records:
@@ -58,12 +72,19 @@ class Records:
             "buffers": on_host(worker.buffers.named, self._copy),
             **self.of_attributes(worker),
             "gradients": on_host(pending, self._copy),
+            "state": {name: on_host(row.named, self._copy) for name, row in self._member_rows(worker).items()},
         }
+
+    def _member_rows(self, worker: WorkerState) -> dict[str, Vector]:
+        stores, row = self._population.stores, worker.index - self._population.layout.local.start
+        return {name: store.rows[row] for name, store in stores.items() if store.per_member}
 
     def into_worker(self, worker: WorkerState, record: Record) -> None:
         population = self._population
         worker.buffers.load(record.get("buffers", {}))
         worker.attributes = self.attributes_in(record)
+        for name, vector in self._member_rows(worker).items():
+            vector.load(record.get("state", {}).get(name, {}))
         gradients = self._decode(record.get("gradients", {}))
         worker.gradients = {population.parameters[name]: gradient for name, gradient in gradients.items()}
 
@@ -102,6 +123,7 @@ class Records:
             keys = [key[0] if isinstance(key, tuple) else population.parameters[key] for key in states]
             values = self._decode(list(states.values()))
             replica.states[optimizer] = defaultdict(dict, zip(keys, values, strict=True))
+            _place_step_counts(optimizer, replica.states[optimizer], list(states.values()))
         if "settings" in record:
             replica.settings = optimizers.settings.adopt(self._read_values(record["settings"], optimizers.settings))
         if replica.scaler is not None and record["scaler"]:
@@ -111,7 +133,7 @@ class Records:
     def _rows(self, stores: Mapping[str, Any], owner: ReplicaState | None) -> dict[str, Any]:
         """The declared state of a replica, or that of all under None."""
         row = 0 if owner is None else owner.row
-        return {name: store.rows[row] for name, store in stores.items() if store.shared == (owner is None)}
+        return {n: s.rows[row] for n, s in stores.items() if s.shared == (owner is None) and not s.per_member}
 
     def of_stores(self, owner: ReplicaState | None) -> Record:
         saved = {name: store for name, store in self._population.stores.items() if store.kind != "scratch"}

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.workers.consensus import mean_over_groups
+from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
 from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records

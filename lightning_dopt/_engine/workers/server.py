@@ -21,8 +21,13 @@ class Server:
         [self.weights] = population.declare("server", "weights", shared=True)
         [self.buffers] = population.declare("server_buffers", "buffers", shared=True)
         self.worker, self._module = Worker(clients, self.weights, self.buffers), population.module
-        self.cohort: list[int] = []
+        self.places: dict[int, int] = {}
+        """The process of each client in the round's cohort, in ascending order of the clients."""
         self.personal: Sequence[str] = ()
+
+    @property
+    def cohort(self) -> list[int]:
+        return list(self.places)
 
     def personal_names(self) -> set[str]:
         return arguments.matching("personal", self.personal, self._module) if self.personal else set()

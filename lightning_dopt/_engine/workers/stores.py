@@ -1,7 +1,7 @@
 """State with a row for each local worker, or one for all: the weights and buffers, and what a rule declares."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -51,6 +51,14 @@ class Store:
     kind: Kind
     shared: bool
     rows: PerWorker[Vector]
+    device: torch.device
+    names: Callable[[], Collection[str]] | None = None
+    """Gives its entries, if it has only some."""
+    per_member: bool = False
+    """Whether every member of a group has a row."""
+
+    def schema_within(self, whole: Schema) -> Schema:
+        return (whole if self.names is None else whole.only(self.names())).on(self.device)
 
 
 @dataclass(eq=False)
@@ -60,6 +68,7 @@ class ValueStore:
     defaults: dict[str, Any]
     shared: bool
     rows: PerWorker[SimpleNamespace]
+    per_member = False
 
     def reset(self, row: int) -> None:
         vars(self.rows[row]).clear()

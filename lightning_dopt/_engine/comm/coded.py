@@ -1,0 +1,155 @@
+"""A sum over all workers of vectors that a codec has compressed.
+
+Encoded messages can't be added on the way. So they are gathered, decoded and summed in the workers' order, which gives
+the same bits on any layout. Under int8 and int4 each process sums only a share of the blocks, and sends that round
+quantised once more. That keeps the traffic at an all-reduce's, however many processes there are.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from lightning_dopt._engine.budget import size_text
+from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.swaps import Swap
+from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of
+from lightning_dopt._flat import Schema, widened
+from lightning_dopt.codecs import Integers
+from lightning_dopt.vector import Vector
+
+Senders = Mapping[int, Sequence[int]]
+"""The processes that take part, each with the workers that it sends for, in ascending order."""
+
+_WEIGHT = Plain(torch.float64, 1, torch.float64)
+"""A worker's weight in the sum, which ends its message."""
+
+
+def _dealt(pieces: Sequence[Piece], ranks: Sequence[int]) -> dict[int, list[Piece]]:
+    """Runs of about the same number of bytes."""
+    sizes = [bytes_of([piece]) for piece in pieces]
+    shares: dict[int, list[Piece]] = {rank: [] for rank in ranks}
+    for piece, size, end in zip(pieces, sizes, accumulate(sizes), strict=True):
+        shares[ranks[(2 * end - size) * len(ranks) // (2 * sum(sizes))]].append(piece)
+    return shares
+
+
+def _message(rows: Packets, ranks: Sequence[int]) -> dict[int, Tensor]:
+    return dict.fromkeys(ranks, rows.message()) if rows.bytes.numel() else {}
+
+
+class CodedSum:
+    """``begin``, ``add`` for each worker, ``start`` and ``finish``. It holds its messages only for that long."""
+
+    def __init__(self, channel: Channel, schema: Schema, ranks: Sequence[int], key: int = 0) -> None:
+        """``key`` tells apart the random streams of several sums on one channel."""
+        self._channel, self._schema, self._rank, self._key = channel, schema, channel.transport.rank, key
+        self._in_shares = isinstance(channel.codec, Integers)
+        self._peers = [rank for rank in ranks if rank != self._rank] if self._rank in ranks else []
+        self._pieces = channel.pieces(schema, len(ranks) if self._in_shares else 1)
+        self._shares = _dealt(self._pieces, ranks) if self._in_shares else {self._rank: self._pieces}
+        """The pieces that each process sums. Without shares, every process sums all."""
+        self._takes_part = self._rank in ranks
+
+    def _packets(self, pieces: Sequence[Piece], count: int) -> Packets:
+        return Packets([*pieces, _WEIGHT] if pieces else [], count, self._channel.device)
+
+    def begin(self, senders: Senders) -> None:
+        self._senders, self._rows = senders, {worker: row for row, worker in enumerate(senders.get(self._rank, ()))}
+        self._missing = set(self._rows)
+        self._own = {rank: self._packets(pieces, len(self._rows)) for rank, pieces in self._shares.items()}
+        self._theirs: dict[int, Packets] = {}
+        self._sums: dict[int, Packets] = {}
+
+    def _own_fields(self, worker: int) -> Iterator[tuple[Piece, list[Tensor]]]:
+        for rank, pieces in self._shares.items():
+            yield from zip(pieces, self._own[rank].fields[self._rows[worker]], strict=False)
+
+    def add(
+        self, worker: int, vector: Vector | None, origin: Vector | None, share: float | Tensor, error: Vector | None
+    ) -> None:
+        """Send Q(v + e) for v = ``vector − origin``, and keep v + e − Q(v + e) in ``error``."""
+        self._missing.discard(worker)
+        device = self._channel.device
+        with self._channel.encoding(worker, self._key):
+            for piece, fields in self._own_fields(worker):
+                if vector is None:
+                    values = torch.zeros(piece.stop - piece.start, dtype=piece.part, device=device)
+                else:
+                    values = piece.of(vector).to(device)
+                if origin is not None:
+                    values = values - piece.of(origin).to(device)
+                if error is not None:
+                    values = values + piece.of(error)
+                piece.encode(values, fields)
+                if error is not None:  # what is not finite would spoil every later message
+                    torch.nan_to_num(values.sub_(piece.decode(fields)), 0, 0, 0, out=piece.of(error))
+        for packets in (each for each in self._own.values() if each.bytes.numel()):
+            packets.fields[self._rows[worker]][-1][0].fill_(share)
+
+    def sent_by(self, worker: int) -> Vector:
+        """What one of this process's workers has sent, decoded."""
+        vector = Vector.flat(self._schema.on(self._channel.device))
+        for piece, fields in self._own_fields(worker):
+            piece.of(vector).copy_(piece.decode(fields))
+        return vector
+
+    def start(self) -> None:
+        if not self._takes_part:
+            return
+        for worker in sorted(self._missing):  # the others expect a message from each
+            self.add(worker, None, None, 0.0, None)
+        mine, peers = self._shares[self._rank], [] if self._channel.transport.isolated else self._peers
+        self._theirs = {peer: self._packets(mine, len(self._senders[peer])) for peer in peers}
+        receives = {p: rows.message() for p, rows in self._theirs.items() if rows.bytes.numel()}
+        if not self._in_shares:
+            self._channel.start_swap(Swap(_message(self._own[self._rank], peers), receives))
+            return
+        self._sums = {rank: Packets(pieces, 1, self._channel.device) for rank, pieces in self._shares.items()}
+        sends = {peer: self._own[peer].message() for peer in peers if self._own[peer].bytes.numel()}
+        sums = {peer: self._sums[peer].message() for peer in peers if self._shares[peer]}
+        self._channel.start_swaps(
+            Swap(sends, receives), self._encode_share, Swap(_message(self._sums[self._rank], peers), sums)
+        )
+
+    def _totals(self) -> Iterator[tuple[Piece, Tensor]]:
+        """The sum over all workers, for each piece of this process's share."""
+        by_rank = self._theirs | {self._rank: self._own[self._rank]}
+        rows = {k: row for r, each in by_rank.items() for k, row in zip(self._senders[r], each.fields, strict=True)}
+        for index, piece in enumerate(self._shares[self._rank]):
+            total = torch.zeros(piece.stop - piece.start, dtype=widened(piece.part), device=self._channel.device)
+            for _, fields in sorted(rows.items()):
+                total.addcmul_(piece.decode(fields[index]), fields[-1][0][0])
+            yield piece, total.to(piece.part)
+
+    def _encode_share(self) -> None:
+        for (piece, total), fields in zip(self._totals(), self._sums[self._rank].fields[0], strict=True):
+            piece.encode(total, fields)
+
+    def finish(self, out: Vector | None = None) -> Vector:
+        """Wait, and return the sum. In a process that takes no part it is zero."""
+        self._channel.wait()
+        if self._in_shares:
+            self._own, self._theirs = {}, {}
+        out = out or Vector.flat(self._schema.on(self._channel.device))
+        for rank, packets in self._sums.items():
+            for piece, fields in zip(self._shares[rank], packets.fields[0], strict=True):
+                piece.of(out).copy_(piece.decode(fields))
+        for piece, total in self._totals() if self._takes_part and not self._in_shares else ():
+            piece.of(out).copy_(total)
+        self._own, self._theirs, self._sums = {}, {}, {}
+        return out
+
+
+def describe(channel: Channel, schema: Schema, workers: float, processes: int) -> str:
+    """The traffic of one sum to which the busiest of ``processes`` contributes that many ``workers``."""
+    message, others = bytes_of(channel.pieces(schema)), processes - 1
+    if isinstance(channel.codec, Integers):
+        text, sent = "summed in shares", message * (workers + 1) * others / processes
+    else:
+        text, sent = "gathered", message * workers * others
+    text = f"{size_text(message)} from each worker as {channel.codec!r}, {text}"
+    if sent > (plain := 2 * schema.nbytes * others / processes):
+        text += f" (a process sends {size_text(sent)}, more than the {size_text(plain)} of a plain all-reduce)"
+    return text

@@ -1,0 +1,181 @@
+"""Ways to make a tensor small for the wire."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dopt import arguments
+from lightning_dopt._flat import regapped, widened
+
+__all__ = ["Codec", "Compression", "TopK"]
+
+_CASTS = {
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "fp16": torch.float16,
+    "float16": torch.float16,
+    "half": torch.float16,
+}
+
+
+class Codec(ABC):
+    """A lossy form of a tensor. Subclass it, and pass an instance as a strategy's ``compression``.
+
+    It is applied to each tensor on its own, and must keep no state. Error feedback is the library's business.
+
+    Example::
+
+        class Signs(Codec):
+            def encode(self, tensor):
+                return [tensor.sign().to(torch.int8), tensor.abs().mean()]
+
+            def decode(self, parts, like):
+                signs, size = parts
+                return signs * size
+    """
+
+    @abstractmethod
+    def encode(self, tensor: Tensor) -> Sequence[Tensor]:
+        """The tensors that travel. Their shapes and dtypes may depend only on the shape and dtype of ``tensor``."""
+
+    @abstractmethod
+    def decode(self, parts: Sequence[Tensor], like: Tensor) -> Tensor:
+        """What the receiver makes of ``parts``. ``like`` has the shape, dtype and device of the encoded tensor."""
+
+    def __repr__(self) -> str:
+        values = (f"{name}={value!r}" for name, value in vars(self).items() if isinstance(value, int | float | str))
+        return f"{type(self).__name__}({', '.join(values)})"
+
+
+class BlockCodec(Codec):
+    """A codec that treats each run of ``block`` numbers alone, so that many tensors take one set of kernels.
+
+    ``lengths`` are those of the tensors. In ``blocks`` each begins a new row, and its last is filled up with zeros.
+    """
+
+    block: int
+
+    @abstractmethod
+    def formats(self, rows: int, lengths: Sequence[int]) -> list[tuple[torch.Size, torch.dtype]]:
+        """The shapes and dtypes of what :meth:`encode_blocks` returns."""
+
+    @abstractmethod
+    def encode_blocks(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def decode_blocks(self, parts: Sequence[Tensor], lengths: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    @override
+    def encode(self, tensor: Tensor) -> Sequence[Tensor]:
+        lengths = [tensor.numel()]
+        return self.encode_blocks(regapped(tensor.reshape(-1), lengths, 1, self.block).view(-1, self.block), lengths)
+
+    @override
+    def decode(self, parts: Sequence[Tensor], like: Tensor) -> Tensor:
+        return self.decode_blocks(parts, [like.numel()], like.dtype).view(-1)[: like.numel()].view(like.shape)
+
+
+class Integers(BlockCodec):
+    """``"int8"`` and ``"int4"``: each block is rounded to whole multiples of a float32 scale of its own."""
+
+    block = 256
+
+    def __init__(self, bits: int) -> None:
+        self.bits, self._largest = bits, 2 ** (bits - 1) - 1
+
+    @override
+    def formats(self, rows: int, lengths: Sequence[int]) -> list[tuple[torch.Size, torch.dtype]]:
+        return [(torch.Size([rows, self.block * self.bits // 8]), torch.int8), (torch.Size([rows, 1]), torch.float32)]
+
+    @override
+    def encode_blocks(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        blocks = blocks.to(widened(blocks.dtype))
+        scales = (blocks.abs().amax(1, keepdim=True) / self._largest).float()
+        # A block of zeros gives 0/0. One that is not finite stays so by its scale.
+        levels = (blocks / scales).round_().nan_to_num_(0).clamp_(-self._largest, self._largest)
+        if self.bits == 4:
+            low, high = levels.chunk(2, dim=1)
+            levels = torch.add(low, high, alpha=16)
+        return [levels.to(torch.int8), scales]
+
+    @override
+    def decode_blocks(self, parts: Sequence[Tensor], lengths: Sequence[int], dtype: torch.dtype) -> Tensor:
+        levels, scales = parts
+        if self.bits == 4:
+            high = (levels + 8) >> 4
+            levels = torch.cat([torch.sub(levels, high, alpha=16), high], dim=1)
+        return levels.to(widened(dtype)).mul_(scales).to(dtype)
+
+    @override
+    def __repr__(self) -> str:
+        return f"int{self.bits}"
+
+
+class TopK(BlockCodec):
+    """Keeps the largest magnitudes in each run of 4,096 numbers, as bf16 with 16-bit positions.
+
+    Args:
+        fraction: The share of the numbers to keep, in (0, 1]. Each costs four bytes.
+
+    Example::
+
+        Trainer(strategy=LocalSGD(period=8, delay=4, compression=TopK(1 / 32)))
+    """
+
+    block = 4096
+
+    def __init__(self, fraction: float) -> None:
+        self.fraction = arguments.real("fraction", fraction, "(0, 1]")
+
+    def _kept(self, length: int) -> int:
+        whole, rest = divmod(length, self.block)
+        return whole * math.ceil(self.fraction * self.block) + math.ceil(self.fraction * rest)
+
+    @override
+    def formats(self, rows: int, lengths: Sequence[int]) -> list[tuple[torch.Size, torch.dtype]]:
+        shape = torch.Size([sum(map(self._kept, lengths))])
+        return [(shape, torch.bfloat16), (shape, torch.int16)]
+
+    @override
+    def encode_blocks(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        counts, each = list(map(self._kept, lengths)), self._kept(self.block)
+        places = blocks.abs().topk(each, dim=1).indices
+        parts = blocks.gather(1, places).bfloat16(), places.to(torch.int16)
+        return [regapped(part.view(-1), counts, each, 1) for part in parts]
+
+    @override
+    def decode_blocks(self, parts: Sequence[Tensor], lengths: Sequence[int], dtype: torch.dtype) -> Tensor:
+        counts, each = list(map(self._kept, lengths)), self._kept(self.block)
+        values, places, finite = (regapped(p, counts, 1, each).view(-1, each) for p in (*parts, parts[0].isfinite()))
+        # If nothing that was kept is finite, something that was left out may not be either.
+        rest = torch.where(finite.any(1, keepdim=True), 0.0, torch.nan).to(dtype)
+        return rest.repeat(1, self.block).scatter_add_(1, places.long(), values.to(dtype))
+
+    @override
+    def __repr__(self) -> str:
+        return f"TopK({self.fraction:g})"
+
+
+def checked(name: str, value: Any) -> torch.dtype | Codec | None:
+    """The check for an argument that names a wire format."""
+    if isinstance(value, Codec):
+        return value
+    if isinstance(value, type) and issubclass(value, Codec):
+        raise TypeError(f"`{name}` needs an instance of {value.__name__}, such as `TopK(1 / 32)`, and not the class.")
+    if hasattr(value, "encode") and hasattr(value, "decode") and not isinstance(value, str):
+        raise TypeError(f"`{name}` got a {type(value).__name__}. Make that class a subclass of `lightning_dopt.Codec`.")
+    text = str(value).removeprefix("torch.")
+    if top := re.fullmatch(r"top[-_]?k\((\d*\.?\d+|\d+/[1-9]\d*)\)", text.replace(" ", ""), re.IGNORECASE):
+        return TopK(arguments.real(name, float(Fraction(top[1])), "(0, 1]"))
+    word = arguments.choice(name, text, ["none", *_CASTS, "int8", "int4", "TopK(1/32)"])
+    return Integers(int(word[-1])) if word.startswith("int") else _CASTS.get(word)
+
+
+Compression = Annotated[str | torch.dtype | Codec | None, checked]

@@ -1,0 +1,27 @@
+"""The arithmetic of random search."""
+
+import torch
+from torch import Tensor
+
+
+def coefficients_of(losses: Tensor, top: int | None, scale: Tensor | float | None) -> Tensor:
+    """Each direction's weight in the estimate, from a row with its two losses. Zero where one of them is not finite.
+
+    Only the ``top`` directions with the lowest losses count. A ``scale`` of None is the deviation of their losses.
+    """
+    kept = losses.isfinite().all(1)
+    if top is not None:
+        kept &= torch.where(kept, losses.amin(1), torch.inf).argsort(stable=True).argsort() < top
+    count = kept.sum(dtype=losses.dtype).clamp(min=1)
+    if scale is None:
+        # Measured from the lowest, so that equal losses have a deviation of exactly zero.
+        gaps = torch.where(kept[:, None], losses - torch.where(kept[:, None], losses, torch.inf).min(), 0)
+        deviations = torch.where(kept[:, None], gaps - gaps.sum() / (2 * count), 0)
+        scale = (deviations.square().sum() / (2 * count)).sqrt()
+        kept &= scale > 0
+    return torch.where(kept, (losses[:, 0] - losses[:, 1]) / (scale * count), 0)
+
+
+def sum_of_known(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of losses, where NaN stands for a batch that was skipped."""
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, a + b))

@@ -37,7 +37,14 @@ class Ticks(pl.Callback):
         self.clock.tick(pl_module)
 
 
-def lightning(workload: Workload, clock: Clock, strategy: Callable[..., Any] | None = None, **arguments: Any) -> None:
+def lightning(
+    workload: Workload,
+    clock: Clock,
+    strategy: Callable[..., Any] | None = None,
+    precision: Any = None,
+    compile_mode: str | None = None,
+    **arguments: Any,
+) -> None:
     """``Trainer.fit`` with ``strategy(**arguments)``, or with none."""
     os.environ["PL_GLOBAL_SEED"] = str(workload.seed)
     trainer = pl.Trainer(
@@ -46,13 +53,17 @@ def lightning(workload: Workload, clock: Clock, strategy: Callable[..., Any] | N
         devices=[clock.device.index] if clock.device.type == "cuda" else 1,
         num_nodes=clock.size,
         max_epochs=-1,
+        precision=precision,
         callbacks=[Ticks(clock)],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Classifier(workload), workload.loader())
+    module = Classifier(workload)
+    if compile_mode:
+        module.network.compile(mode=compile_mode)
+    trainer.fit(module, workload.loader())
 
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:

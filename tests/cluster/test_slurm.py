@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from benchmarks.chaos import Job, run, train, wait_until
@@ -62,6 +64,21 @@ def test_the_requeue_signal_saves_at_one_step_requeues_once_and_the_next_start_g
         pytest.fail("it started over")
 
     assert_same(run(1, lambda rank: task(rank, 1, before_step(0, 0, never)))[0], unbroken(name))
+
+
+@pytest.mark.parametrize("plugins", [[], [AsyncCheckpointIO()]], ids=["plain", "asynchronous"])
+def test_every_checkpoint_is_written_before_the_job_is_requeued(plugins):
+    fake("scontrol")
+    Path("bin/scontrol").write_text("#!/bin/sh\nls *.ckpt > at_requeue\n")
+    saving = ModelCheckpoint(".", "step", save_last=True, save_on_exception=True, every_n_train_steps=1000)
+
+    def task(rank):
+        become_task(rank, 2, 1)
+        callbacks = [saving, before_step(5, 1, send_self(signal.SIGUSR1))]
+        train("local_sgd", num_nodes=2, max_steps=STEPS, callbacks=callbacks, plugins=plugins)
+
+    assert all(outcome.raised(SIGTERMException) for outcome in outcomes_of(2, task))
+    assert Path("at_requeue").read_text().split() == ["hpc_ckpt_1.ckpt", "last.ckpt", "step.ckpt"]
 
 
 @pytest.mark.parametrize(

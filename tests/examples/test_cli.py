@@ -33,6 +33,7 @@ def weights(study):
     [
         ("allreduce", dopt.AllReduceSGD, 3),
         ("gossip", dopt.DecentralizedSGD, 10),
+        ("choco", dopt.ChocoSGD, 10),
         ("local_sgd", dopt.LocalSGD, 3),
         ("diloco", dopt.DiLoCo, 4),
         ("elastic", dopt.ElasticAveraging, 5),
@@ -102,6 +103,10 @@ CASES = {
         spec("ConsensusMonitor", every_n_steps=1),
         spec("BatchNormRecalibration", batches=2),
     ],
+    "ChocoSGD": [spec("ChocoSGD", workers=3, topology="star", compression=spec("TopK", fraction=0.1), gamma=0.1)],
+    "ChocoSGD by default": [spec("ChocoSGD", workers=3)],
+    "fragments": [spec("LocalSGD", workers=2, period=2, fragments=[["*.bias"], ["*.weight"]], compression="int4")],
+    "offloaded": [spec("DiLoCo", workers=2, period=4, fragments=2, evaluate="global", offload=True)],
     "LocalSGD": [
         spec("LocalSGD", workers=2, period=2, warmup_steps=1, delay=1, partition=spec("LabelShards", per_worker=1))
     ],

@@ -2,8 +2,11 @@
 
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,8 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 import lightning_dopt as dopt
 from benchmarks.chaos import STRATEGIES, Classifier, train, trainer_for
+from tests.conformance.cases import CASES
+from tests.engine.toys import ADAM, Net, fit, loader, state_of
 from tests.support.processes import free_port
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
@@ -129,3 +134,107 @@ def test_a_stalled_peer_ends_the_other_under_nccl():
         on_gpus(2, lose_a_peer)
     assert failure.value.error_index == 0
     assert time.time() - float(Path("stalled").read_text()) < 180
+
+
+def test_the_check_command_passes():
+    assert subprocess.run([sys.executable, "-m", "lightning_dopt.check"]).returncode == 0
+
+
+def conformance(layout, backend):
+    weights = {}
+    for name, case in CASES.items():
+        if case.strategy is not dopt.RandomSearch and "own_codec" not in name:  # those draw on the device
+            module = Net(ADAM)
+            fit(module, case(process_group_backend=backend), loader(64), max_epochs=2, **layout)
+            weights[name] = state_of(module)
+    return weights
+
+
+@pytest.mark.parametrize(("count", "share"), [(1, False), (2, True), pytest.param(2, False, marks=needs_two)])
+def test_codecs_on_their_side_stream_and_all_other_cases_give_the_cpus_weights(count, share):
+    expected = conformance({"accelerator": "cpu"}, None)
+    for name, weights in on_gpus(count, conformance, share).items():
+        torch.testing.assert_close(weights, expected[name], rtol=0, atol=max(1e-7, CASES[name].tolerance), msg=name)
+
+
+def syncs_in_steps(layout, backend):
+    def start(trainer, *_):
+        torch.cuda.set_sync_debug_mode("warn" if 4 <= trainer.global_step < 12 else "default")
+
+    found = {}
+    for name in ("allreduce", "gossip", "gossip_int8", "choco", "allreduce_top", "local_sgd", "diloco"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            data, callbacks = loader(256, pin_memory=True), [LambdaCallback(on_train_batch_end=start)]
+            fit(Net(), CASES[name](process_group_backend=backend), data, max_steps=13, callbacks=callbacks, **layout)
+        found[name] = [f"{each.filename}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)]
+    return found
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=needs_two)])
+def test_cuda_itself_reports_no_sync_in_a_step(count):
+    assert not any(on_gpus(count, syncs_in_steps).values())
+
+
+def compiled(layout, backend):
+    results = []
+    for mode in (None, "default", "reduce-overhead"):
+        module, monitor = Net().float(), dopt.ConsensusMonitor(1)
+        module.body.requires_grad_(False)
+        if mode:
+            module.loss = torch.compile(module.loss, mode=mode)
+        fit(module, dopt.DecentralizedSGD(workers=4), max_steps=6, callbacks=[monitor], **layout)
+        results.append((state_of(module), [row["dopt/loss_spread"] for row in monitor.history]))
+    return results
+
+
+def test_compiled_code_and_cuda_graphs_give_the_eager_weights_and_losses():
+    eager, *others = on_gpus(1, compiled)
+    torch.testing.assert_close(others, [eager] * 2, rtol=1e-4, atol=1e-5)
+
+
+class Recurrent(Net):
+    def __init__(self, flattens):
+        super().__init__()
+        self.body, self.flattens = torch.nn.LSTM(1, 6, dtype=torch.float64), flattens
+
+    def forward(self, inputs):
+        if self.flattens:
+            self.body.flatten_parameters()
+        return self.head(self.body(inputs.T[..., None])[0][-1]).squeeze(1)
+
+
+def recurrent(layout, backend):
+    results = []
+    for flattens, cudnn in [(False, False), (False, True), (True, True)]:
+        results.append([])
+        for name in ("allreduce", "gossip", "fedavg", "random_search"):
+            with torch.backends.cudnn.flags(enabled=cudnn):
+                fit(module := Recurrent(flattens), CASES[name](), max_epochs=2, **layout)
+            results[-1].append(state_of(module))
+    return results
+
+
+def test_cudnns_rnns_train_as_the_plain_kernels_do():
+    plain, *others = on_gpus(1, recurrent)
+    torch.testing.assert_close(others, [plain] * 2, rtol=0, atol=1e-8)
+
+
+def waiting(layout, backend):
+    def dawdle(trainer, *_):
+        time.sleep(0.05 * trainer.global_rank)
+
+    monitor = dopt.TrafficMonitor()
+    train(
+        "gossip",
+        max_steps=40,
+        log_every_n_steps=5,
+        callbacks=[LambdaCallback(on_train_batch_start=dawdle), monitor],
+        **layout,
+    )
+    return monitor.history[-1]["dopt/wait_fraction"]
+
+
+@needs_two
+def test_the_wait_for_a_slow_peer_is_seen_under_nccl():
+    assert on_gpus(2, waiting) > 0.1

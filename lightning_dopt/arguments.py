@@ -60,6 +60,13 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value) if isinstance(value, numbers.Integral) else int(number)
 
 
+def size(name: str, value: Any) -> int:
+    """A count of things that each take memory. No machine holds more than ten million of them."""
+    if (number := count(name, value)) > 10**7:
+        raise ValueError(f"`{name}={number:,}` is more than any machine holds. The limit is {10**7:,}.")
+    return number
+
+
 def real(name: str, value: Any, interval: str = "(0, inf)") -> float:
     """A finite number in ``interval``, which is written as in mathematics."""
     number = _number(name, value)
@@ -137,6 +144,7 @@ def one_of(*options: str) -> Check:
 
 
 Count = Annotated[int, count]
+Size = Annotated[int, size]
 CountOrZero = Annotated[int, partial(count, minimum=0)]
 Positive = Annotated[float, real]
 NotNegative = Annotated[float, within("[0, inf)")]

@@ -118,6 +118,20 @@ class Integers(BlockCodec):
         return f"int{self.bits}"
 
 
+def _largest(rows: Tensor, count: int) -> Tensor:
+    """The places of each row's ``count`` largest numbers, in descending order.
+
+    They lie in the ``count`` columns with the largest maxima, and two small selections are quicker than a large one.
+    """
+    height = 2 ** int(math.log2(rows.shape[1] / count) / 2)
+    if height < 4:
+        return rows.topk(count, dim=1).indices
+    table = rows.view(len(rows), height, -1)
+    columns = table.amax(1).topk(count, dim=1, sorted=False).indices
+    chosen = table.gather(2, columns[:, None].expand(-1, height, -1)).view(len(rows), -1).topk(count, dim=1).indices
+    return columns.gather(1, chosen % count).add_(chosen // count, alpha=table.shape[2])
+
+
 class TopK(BlockCodec):
     """Keeps the largest magnitudes in each run of 4,096 numbers, as bf16 with 16-bit positions.
 
@@ -146,7 +160,7 @@ class TopK(BlockCodec):
     @override
     def encode_blocks(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
         counts, each = list(map(self._kept, lengths)), self._kept(self.block)
-        places = blocks.abs().topk(each, dim=1).indices
+        places = _largest(blocks.abs(), each)
         parts = blocks.gather(1, places).bfloat16(), places.to(torch.int16)
         return [regapped(part.view(-1), counts, each, 1) for part in parts]
 

@@ -72,7 +72,7 @@ class Topology(ABC):
         if not isinstance(topology, Sequence | Tensor | np.ndarray):
             raise TypeError(f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.")
         depth, first = 0, topology
-        while isinstance(first, list | tuple) and first:
+        while isinstance(first, Sequence) and not isinstance(first, str) and first:
             depth, first = depth + 1, first[0]
         matrices: Any = topology if depth + getattr(first, "ndim", 0) in (0, 3) else [topology]
         return Topology.of(Matrices(matrices), workers)

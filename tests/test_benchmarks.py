@@ -14,6 +14,7 @@ from benchmarks import (
     contenders,
     fast_link,
     federated,
+    gpu,
     projection,
     random_search,
     report,
@@ -49,6 +50,11 @@ def test_slow_links_counts_the_bytes_that_each_method_must_send():
     rows = rows_of(slow_links, *setting, "--methods", *shares)
     sent = {row["method"]: row["bytes"][0] / model for row in rows}
     assert sent == pytest.approx(shares, rel=0.25, abs=0.001)
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu_too():
+    rows = rows_of(gpu, "--accelerator", "cpu", "--models", "MLP", "--steps", "1", "--cases", "autocast", "processes")
+    assert {row["method"] for row in rows} >= {"Plain Trainer", "DDP", *gpu.WIRES}
 
 
 def test_the_floor_is_the_larger_of_compute_and_time_on_the_link():

@@ -17,6 +17,7 @@ import lightning
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, RichProgressBar, Timer
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -26,6 +27,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -439,6 +441,61 @@ def test_the_store_that_started_the_processes_can_be_had_and_cloned():
         return greeting
 
     assert on_processes(2, run) == [b"hello"] * 2
+
+
+@canary("_auto_add_worker_init_fn")
+def test_lightning_seeds_the_processes_of_a_loader_that_has_no_function_of_its_own():
+    os.environ["PL_SEED_WORKERS"] = "1"
+    plain, own = loader(), loader(worker_init_fn=print)
+    for each in (plain, own):
+        _auto_add_worker_init_fn(each, 0)
+    assert plain.worker_init_fn is not None and own.worker_init_fn is print
+
+
+@canary("_checkpoint_io")
+def test_a_strategy_and_the_asynchronous_plugin_keep_the_plugin_that_they_were_given():
+    inner = pl.plugins.TorchCheckpointIO()
+    outer = pl.plugins.AsyncCheckpointIO()
+    assert DDPStrategy()._checkpoint_io is None and outer._checkpoint_io is None
+    outer._checkpoint_io = inner
+    assert outer.checkpoint_io is inner
+    assert quiet_trainer(DDPStrategy(), plugins=[outer]).strategy._checkpoint_io is outer
+
+
+@canary("_AcceleratorConnector")
+def test_the_tuner_asks_the_accelerator_connector_whether_a_run_is_distributed():
+    trainer = quiet_trainer()
+    assert type(trainer._accelerator_connector) is _AcceleratorConnector
+    with mock.patch.object(_AcceleratorConnector, "is_distributed", True), pytest.raises(ValueError, match="distrib"):
+        pl.tuner.Tuner(trainer).scale_batch_size(Net())
+
+
+@canary("_link_checkpoint")
+def test_the_last_checkpoint_is_linked_by_one_method():
+    saving = ModelCheckpoint(".", "best", save_last="link")
+    with spy(saving, "_link_checkpoint") as link:
+        fit(Net(), "auto", callbacks=[saving])
+    assert [Path(name).name for name in link.call_args.args[1:]] == ["best.ckpt", "last.ckpt"]
+
+
+@canary("_throughputs")
+def test_the_throughput_monitor_keeps_a_counter_for_each_stage_and_gives_it_the_flops():
+    module, monitor = Net(), pl.callbacks.ThroughputMonitor(len)
+    module.flops_per_batch = 7
+    with mock.patch("lightning.fabric.utilities.throughput.Throughput.update", autospec=True) as update:
+        fit(module, "auto", max_steps=1, callbacks=[monitor])
+    assert update.call_args.args[0] is monitor._throughputs[RunningStage.TRAINING]
+    assert update.call_args.kwargs["flops"] == 7
+
+
+def test_aborting_ends_all_process_groups():
+    def run():
+        torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+        torch.distributed.barrier()
+        torch.distributed.distributed_c10d._abort_process_group()
+        return torch.distributed.is_initialized()
+
+    assert on_processes(2, run) == [False] * 2
 
 
 # The list itself

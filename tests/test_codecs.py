@@ -15,7 +15,7 @@ from benchmarks.workloads import Samples, Workload
 from lightning_dopt._engine.comm.wire import Packets, decoded, pieces_of
 from lightning_dopt.codecs import checked
 from tests.algorithms.own_rules import Signs
-from tests.algorithms.plain_codecs import PLAIN
+from tests.algorithms.plain_codecs import PLAIN, top
 from tests.cluster.runs import needs_hosts
 from tests.engine.toys import Net, fit
 
@@ -52,6 +52,13 @@ def test_a_codec_follows_its_definition_on_each_tensor_however_the_storage_is_cu
     expected = {key: PLAIN[name](tensor) for key, tensor in tensors.items()}
     torch.testing.assert_close({key: through(OURS[name], t) for key, t in tensors.items()}, expected, rtol=0, atol=0)
     torch.testing.assert_close(through_flat_storage(OURS[name], tensors, shares), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fraction", [1e-4, 1 / 100, 1 / 32, 1 / 16, 1])
+def test_top_k_at_any_fraction(fraction):
+    tensors = assorted(torch.float64)
+    expected = {key: top(tensor, fraction) for key, tensor in tensors.items()}
+    torch.testing.assert_close(through_flat_storage(dopt.TopK(fraction), tensors), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("codec", "size"), [("int8", 1.016), ("int4", 0.516), (dopt.TopK(1 / 32), 0.125)])

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from lightning_dopt._engine.data.choosing import source_of
 from lightning_dopt._engine.data.chosen import ChosenPlan
 from lightning_dopt._engine.data.rounds import RoundSource
-from lightning_dopt._engine.data.sources import Context, IndexedSource, Source, source_of
+from lightning_dopt._engine.data.sources import Context, IndexedSource, Source
 from lightning_dopt._engine.rule import Rule
 
 

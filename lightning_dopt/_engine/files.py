@@ -5,6 +5,7 @@ import os
 import sys
 import uuid
 import zipfile
+from collections.abc import Collection
 from contextlib import suppress
 from typing import IO, Any
 
@@ -62,6 +63,18 @@ def clear_partial_files(beside: str) -> None:
                 if isinstance(error, BlockingIOError):
                     continue
             os.remove(partial)
+
+
+def empty_folder(path: str, keeping: Collection[str] = ()) -> None:
+    """And remove it, unless something is kept. Other processes may be doing the same."""
+    system, name = fsspec.url_to_fs(path)
+    with suppress(OSError):
+        for entry in system.ls(name, detail=False, refresh=True):
+            with suppress(OSError):
+                if os.path.basename(entry) not in keeping:
+                    system.rm(entry)
+        if not keeping:
+            system.rmdir(name)
 
 
 def verify(path: str) -> None:

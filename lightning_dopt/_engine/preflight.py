@@ -89,6 +89,8 @@ def _fingerprint(value: Any, depth: int = 0) -> str:
         return getattr(value, "__name__", type(value).__name__)
     if hasattr(value, "toarray"):
         value = value.toarray()
+    if isinstance(value, Tensor) and value.numel() > 4096:
+        return f"{tuple(value.shape)} numbers (CRC {_plain.checksum(value):x})"
     if hasattr(value, "tolist"):
         value = value.tolist()
     if depth > 4 or value is None or isinstance(value, int | float | str | torch.dtype):
@@ -114,11 +116,15 @@ def agree(transport: Transport, facts: dict[str, Any]) -> None:
                 )
 
 
+def arguments_of(rule: Rule) -> dict[str, str]:
+    names = (name for name in arguments.parameters_of(type(rule)) if name not in _MAY_DIFFER)
+    return {name: _fingerprint(getattr(rule, name, None)) for name in names}
+
+
 def facts_of(rule: Rule, module: nn.Module, settings: Mapping[str, Any]) -> dict[str, Any]:
     """What must be the same on all processes. ``settings`` are the training loop's."""
-    given = {name: getattr(rule, name, None) for name in arguments.parameters_of(type(rule)) if name not in _MAY_DIFFER}
-    facts = {"the strategy": type(rule).__name__}
-    facts |= {f"`{name}`": _fingerprint(value) for name, value in (given | dict(settings)).items()}
+    given = arguments_of(rule) | {name: _fingerprint(value) for name, value in settings.items()}
+    facts = {"the strategy": type(rule).__name__} | {f"`{name}`": text for name, text in given.items()}
     for name, tensor in entries_of(module).items():
         state = "trainable" if tensor.requires_grad else "not trained"
         facts[f"the shape of {name}"] = f"{tuple(tensor.shape)} {tensor.dtype}, {state}"

@@ -2,7 +2,8 @@
 
 import os
 import pickle
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,8 +13,25 @@ from lightning_dopt import _plain
 from lightning_dopt._engine import format as _format
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.local import Disk, Shelf
 from lightning_dopt._engine.position import Position
-from lightning_dopt._engine.rule import Rule, layout_at
+from lightning_dopt._engine.preflight import arguments_of
+from lightning_dopt._engine.rule import Rule, has_shared_model, layout_at
+
+_COST_NOTHING = ("workers", "checkpoints", "offload")
+
+
+def _listed(workers: Sequence[int]) -> str:
+    more = f" and {len(workers) - 8:,} more" if len(workers) > 8 else ""
+    return f"worker{'s' if len(workers) > 1 else ''} {', '.join(map(str, workers[:8]))}{more}"
+
+
+def _renumbered(survivors: Collection[int], size: int, workers: int) -> dict[int, int]:
+    """Each new number's old one. A group of ``size`` keeps its number if that is left, or else takes the first free."""
+    groups, count = sorted(k // size for k in survivors if k % size == 0), workers // size
+    kept = [group for group in groups if group < count]
+    pairs = zip([*kept, *sorted(set(range(count)) - set(kept))], groups, strict=False)
+    return {new * size + m: old * size + m for new, old in pairs for m in range(size) if old * size + m in survivors}
 
 
 @dataclass
@@ -22,14 +40,20 @@ class Resume:
     global_step: int
     saved: dict[str, Any] | None
     doubles: dict[str, Tensor]
+    trusted: bool
+    disk: Disk
+    places: Sequence[str]
+    """Where the checkpoint is on this host, or would be."""
+    notes: list[str] = field(default_factory=list)
+    """What the run does not get back, for one warning."""
+    splits_anew: bool = False
 
     @classmethod
-    def read(cls, checkpoint: dict[str, Any], path: Any, module: nn.Module, trusted: bool) -> "Resume":
+    def read(
+        cls, checkpoint: dict[str, Any], places: Sequence[str], module: nn.Module, trusted: bool, disk: Disk
+    ) -> "Resume":
+        path = places[0]
         saved = _format.ours(checkpoint, path)
-        try:
-            _plain.check_classes(None if trusted else saved)
-        except pickle.UnpicklingError as error:
-            raise pickle.UnpicklingError(f"{path}: {error} Or pass `weights_only=False` to `fit`.") from None
         for name, parameter in module.named_parameters() if saved else ():
             shape = (saved or {})["shapes"].get(name)
             if shape is not None and not nn.parameter.is_lazy(parameter) and shape != list(parameter.shape):
@@ -39,7 +63,15 @@ class Resume:
                 )
         entries = checkpoint.get("state_dict", {}).items()
         doubles = {name: value for name, value in entries if getattr(value, "dtype", None) == torch.float64}
-        return cls(str(path), checkpoint.get("global_step", 0), saved, doubles)
+        resume = cls(path, checkpoint.get("global_step", 0), saved, doubles, trusted, disk, places)
+        resume._check_classes(saved)
+        return resume
+
+    def _check_classes(self, value: Any) -> None:
+        try:
+            _plain.check_classes(None if self.trusted else value)
+        except pickle.UnpicklingError as error:
+            raise pickle.UnpicklingError(f"{self.path}: {error} Or pass `weights_only=False` to `fit`.") from None
 
     def undo_rounding(self, module: nn.Module) -> None:
         """Under ``64-true`` Lightning loads the weights while the module is still in float32, and converts it then."""
@@ -52,16 +84,23 @@ class Resume:
         """What was saved, if this rule saved it."""
         return self.saved if self.saved and self.saved["algorithm"] == type(rule).__name__ else {}
 
+    def _changed_arguments(self, rule: Rule) -> dict[str, str]:
+        before, now = self.of(rule).get("arguments", {}), arguments_of(rule)
+        changed = [name for name in now if before.get(name, now[name]) != now[name] and name not in _COST_NOTHING]
+        return {name: f"`{name}={now[name]}` (it was {before[name]})" for name in changed}
+
     def _obstacle(self, rule: Rule, module: nn.Module, layout: Layout, step: int) -> str | None:
         saved = self.saved
         if saved is None:
             return "it holds no workers"
         if not self.of(rule):
             return f"it was saved by {saved['algorithm']}, not {type(rule).__name__}"
-        if saved["workers"] != layout.workers:
+        apart = saved["sharing"] == saved["group_size"]
+        if saved["workers"] != layout.workers and not (has_shared_model(rule) and apart):
             return f"it has {saved['workers']} workers, not {layout.workers}"
         if saved["group_size"] != layout.group_size or saved["sharing"] < layout_at(rule, layout, step).group_size:
-            return "its workers were grouped differently"
+            changed = ", ".join(self._changed_arguments(rule).values())
+            return "its workers were grouped differently" + (f", before {changed}" if changed else "")
         if saved["worker_states"] is None:
             return "it is inexact, since it was saved by one process after a failure"
         if saved["shapes"].keys() != dict(module.named_parameters()).keys():
@@ -71,16 +110,64 @@ class Resume:
     def workers_for(
         self, rule: Rule, module: nn.Module, layout: Layout, position: Position, transport: Transport
     ) -> dict[str, Any] | None:
-        """The saved state, if the workers can take it. If not, ``position`` becomes that of a fit which begins here."""
+        """The saved state, with this process's workers under their new numbers, if they can take it.
+
+        Where the data is split anew, ``position`` becomes that of a fit which begins here.
+        """
         if obstacle := self._obstacle(rule, module, layout, position.step):
             position.first = position.batches
             # The Tuner saves before the workers exist.
             if self.global_step and not os.path.basename(self.path).startswith((".lr_find", ".scale_batch_size")):
                 transport.warn(f"Every worker starts from the saved model, the consensus in {self.path}: {obstacle}.")
             return None
-        if self.saved and not self.saved["exact"]:
+        assert self.saved is not None
+        if not self.saved["exact"]:
             transport.warn(
                 f"The checkpoint {self.path} is inexact: it was saved in mid-step or without some state, so this run"
                 " will differ from an unbroken one."
             )
-        return self.saved
+        if self.saved["workers"] != layout.workers:
+            position.first, self.splits_anew = position.batches, True
+        return self.saved | self._records(self.saved, rule, layout, transport)
+
+    def _records(self, saved: Mapping[str, Any], rule: Rule, layout: Layout, transport: Transport) -> dict[str, Any]:
+        shelf = Shelf(saved["local"], self.places, transport, self.disk) if "local" in saved else None
+        homes = shelf.homes if shelf else {k: n % transport.size for n, k in enumerate(sorted(saved["worker_states"]))}
+        before, size, lost = saved["workers"], saved["sharing"], shelf.lost if shelf else []
+        if rule.is_federated:
+            numbers = {k: k for k in homes if k < min(before, layout.workers)}
+            numbers |= {layout.workers: before} if before in homes else {}  # the server
+            homes = {new: 0 if new == layout.workers else homes[old] for new, old in numbers.items()}
+            wanted, fresh = [k for k in numbers if homes[k] == transport.rank], list(range(before, layout.workers))
+        else:
+            numbers = {k: k for k in homes} if before == layout.workers else _renumbered(homes, size, layout.workers)
+            wanted = [k for k in {*layout.local, *(k - k % size for k in layout.local)} if k in numbers]
+            fresh = [k for k in range(layout.workers) if k not in numbers]
+        if before != layout.workers:
+            self._note_new_count(before, layout.workers, numbers, fresh, lost)
+        elif lost:
+            self.notes.append(f"No process has the file of {_listed(lost)}, which starts from the saved consensus.")
+        records = shelf.take([numbers[k] for k in wanted]) if shelf else saved["worker_states"]
+        self._check_classes(records if shelf else None)
+        return {"worker_states": {k: records[numbers[k]] for k in wanted}, "homes": homes, "fresh": fresh}
+
+    def _note_new_count(
+        self, before: int, now: int, numbers: Mapping[int, int], fresh: Sequence[int], lost: Sequence[int]
+    ) -> None:
+        self.notes.append(f"It has {before} workers, not {now}, so the data is split anew. The shared state is kept.")
+        if gone := sorted(set(range(before)) - set(numbers.values())):
+            self.notes.append(f"The state of {_listed(gone)} is {'lost' if gone == lost else 'dropped'}.")
+        self.notes += [f"Worker {old} is now worker {new}." for new, old in numbers.items() if old != new < now][:8]
+        if fresh:
+            self.notes.append(f"The shared model is the start for {_listed(fresh)}.")
+
+    def warn_of_losses(self, rule: Rule, dropped: Sequence[str], transport: Transport) -> None:
+        """``dropped`` is the saved state that the rule had no place for."""
+        changed = self._changed_arguments(rule)
+        if changed.keys() & {"partition", "server_data"} and not self.splits_anew:
+            dropped = [*dropped, "each worker's place in its data"]
+        if dropped:
+            cause = f"With {', '.join(changed.values())}" if changed else "With these arguments"
+            self.notes.append(f"{cause}, some saved state no longer applies and is dropped: {'; '.join(dropped)}.")
+        if self.notes:
+            transport.warn(f"The run does not go on from {self.path} exactly. {' '.join(self.notes)}")

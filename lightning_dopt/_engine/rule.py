@@ -22,6 +22,7 @@ class Rule:
     seed: int | None = None
     compression: Any = None
     group_size: int | str = 1
+    checkpoints: str = "gathered"
 
     synchronous_steps: float = 0
     """For this many steps all workers share one set of weights, and average their gradients. It may be ``math.inf``."""
@@ -75,6 +76,10 @@ class Rule:
         """The weights that users see, if they are not the workers' mean. They must be the same on all processes."""
         return None
 
+    def shared_model(self) -> Vector | None:
+        """The model that a new worker starts from. A rule that has one keeps its state when ``workers`` changes."""
+        return None
+
     def preview(self) -> tuple[Vector, Vector | None] | None:
         """Weights and buffers that stand in for the consensus until training ends, because they cost no traffic.
 
@@ -100,6 +105,10 @@ class Rule:
 
 def has_one_model(rule: Rule) -> bool:
     return math.isinf(rule.synchronous_steps)
+
+
+def has_shared_model(rule: Rule) -> bool:
+    return rule.is_federated or type(rule).shared_model is not Rule.shared_model
 
 
 def layout_at(rule: Rule, layout: Layout, step: float) -> Layout:

@@ -23,6 +23,7 @@ from lightning_dopt._engine.health import Health
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._engine.position import Position
+from lightning_dopt._engine.preflight import arguments_of
 from lightning_dopt._engine.replay import Replay
 from lightning_dopt._engine.rule import Rule, has_one_model, layout_at
 from lightning_dopt._engine.steps.batch import Batch
@@ -101,6 +102,8 @@ class Run:
         self.seeds = Seeds(setting.seed, self.transport.device)
         self.transport.step = position.step
         self.saved_values: dict[str, Any] = saved["values"] if saved else {}
+        self.fresh_workers: list[int] = saved["fresh"] if saved else []
+        self.arguments = arguments_of(rule)
         self.trainable_at_start = [name for name, weight in calls.module.named_parameters() if weight.requires_grad]
         self.population = population = self._new_population(around, saved)
         self.feed = Feed(around.loaders, self.transport)
@@ -118,7 +121,7 @@ class Run:
         self._forward = Forward(population, self.turns, self.groups, calls)
 
         self.federation = self._new_federation() if rule.is_federated else None
-        self.roster: Roster = self.federation or Residents(population, self.transport)
+        self.roster: Roster = self.federation or Residents(population, self.transport, setting.fresh_states)
         self.health = Health(population, self.roster, calls, setting.rendezvous, position)
         self._late_buffers = LateBuffers(population, self.transport, self.roster)
         self.view = View(
@@ -206,6 +209,7 @@ class Run:
         """Give the module back to the workers, and move their batches to the device."""
         population, position = self.population, self.position
         self.view.hide()
+        self.view.forget()
         self.transport.step = position.step + 1
         if (size := layout_at(self.rule, self.layout, position.step).group_size) < population.layout.group_size:
             population.share()
@@ -300,7 +304,7 @@ class Run:
         carryover.note_own_attributes(self.population)
         self.population.frozen.close()
         display, parts = self.view.display, [*self.population.replicas, *self.handles.named.values()]
-        for part in (*parts, *self.optimizers.values(), self.population, self.handles, self.groups, self):
+        for part in (*parts, *self.optimizers.values(), self.population, self.handles, self.groups, self.view, self):
             vars(part).clear()  # they refer to each other
         if display is not None:
             display.hand_over()

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_dopt import _plain
 from lightning_dopt._engine import format as _format
+from lightning_dopt._engine.comm import states
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.preflight import entries_of
 from lightning_dopt._engine.run import Run
@@ -33,16 +34,16 @@ class Saved:
         changed = {name: tensor for name, tensor in entries.items() if _plain.checksum(tensor) != self.checksums[name]}
         return replace(self, header=self.header | {"edits": self.header["edits"] | on_host(changed)})
 
-    def gather(self, transport: Transport) -> dict[str, Any]:
-        """Our part of the checkpoint. It is whole on process 0."""
-        states = None if transport.isolated else dict(transport.to_first(iter(self.records)))
-        if self.unsaved:
+    def collect(self, transport: Transport, local: bool) -> dict[str, Any]:
+        """Our part of the checkpoint: whole on process 0, or if ``local`` with each process's own workers."""
+        records = iter(self.records) if local else states.to_first(transport, iter(self.records))
+        workers = None if transport.isolated else dict(records)
+        if unsaved := set().union(*transport.from_all(self.unsaved)):
             transport.warn(
-                f"The checkpoint leaves out the workers' own values of {', '.join(sorted(self.unsaved))}, which have no"
+                f"The checkpoint leaves out the workers' own values of {', '.join(sorted(unsaved))}, which have no"
                 " form in tensors and plain values. A resumed run starts them afresh."
             )
-        saved = self.header | {"worker_states": states, "exact": self.header["exact"] and not self.unsaved}
-        return saved | {"outline": _format.outline(saved)}
+        return _format.sealed(self.header | {"worker_states": workers, "exact": self.header["exact"] and not unsaved})
 
 
 def _structure(run: Run) -> dict[str, Any]:
@@ -59,15 +60,26 @@ def _structure(run: Run) -> dict[str, Any]:
     }
 
 
+def _declared(run: Run) -> list[str]:
+    population = run.population
+    return [*(name for name, store in population.stores.items() if store.kind != "scratch"), *population.values]
+
+
 @contextmanager
-def capturing(run: Run, copy: bool = True) -> Iterator[Saved]:
-    """The state of ``run``, whose consensus must be showing. In here, workers' records are made as they are sent."""
+def capturing(run: Run) -> Iterator[Saved]:
+    """The state of ``run``, whose consensus must be showing. In here, workers' records are made as they are sent.
+
+    As in Lightning's own checkpoints, tensors that are on the host already are not copied.
+    """
     assert run.view.display is not None
-    edits, codec, position = run.view.edits(), Records(run.population, copy), run.position
+    edits, codec, position = run.view.edits(), Records(run.population, copy=False), run.position
+    declared = _declared(run)
     with torch.no_grad(), run.handles.put_away() as in_flight:
         header = {
             "format": _format.FORMAT,
             "algorithm": type(run.rule).__name__,
+            "arguments": run.arguments,
+            "declared": declared,
             "workers": run.layout.workers,
             "group_size": run.layout.group_size,
             "sharing": run.population.layout.group_size,
@@ -81,7 +93,7 @@ def capturing(run: Run, copy: bool = True) -> Iterator[Saved]:
             "edits": edits,
             "attributes": codec.of_common(),
             "nested": run.population.nested.places(),
-            "defaults": on_host(run.roster.defaults(), copy),
+            "defaults": on_host(run.roster.defaults(), copy=False),
             "optimizers": {name: optimizer._state() for name, optimizer in run.optimizers.items()},
             "replay": run.replay and run.replay.state_dict(),
             "extra": _plain.encode(run.rule.state_dict(), run.transport.device),
@@ -102,23 +114,32 @@ def keep(run: Run) -> Saved:
         {} if run.view.display.shows_own_weights else run.population.weights.named
     )
     checksums = {name: _plain.checksum(tensor) for name, tensor in entries.items()}
-    with capturing(run, copy=False) as saved:
+    with capturing(run) as saved:
         return replace(saved, records=list(saved.records), broken=sorted(run.health.suspects()), checksums=checksums)
 
 
 @torch.no_grad()
-def restore(run: Run, saved: dict[str, Any]) -> None:
-    """All but the data and the replay, which a run may take up without the workers, or the workers without them."""
+def restore(run: Run, saved: dict[str, Any]) -> list[str]:
+    """All but the data and the replay, which a run may take up without the workers, or the workers without them.
+
+    Returns what the run had no place for.
+    """
     population, codec = run.population, Records(run.population)
+    dropped = [f"the state {name!r}" for name in saved.get("declared", ()) if name not in _declared(run)]
     codec.into_common(saved["attributes"], saved.get("nested", {}))
-    with run.handles.restoring(saved["in_flight"]):
+    with run.handles.restoring(saved["in_flight"]) as abandoned:
+        dropped += [f"the exchange {name!r}, which was in flight" for name in abandoned]
         codec.into_stores(None, saved)
-        run.roster.restore(codec, saved)
-    for name in run.optimizers.keys() & saved["optimizers"].keys():
-        run.optimizers[name]._load(saved["optimizers"][name])
+        dropped += run.roster.restore(
+            codec, saved, run.rule.shared_model() if saved["workers"] != run.layout.workers else None
+        )
+    for name, state in saved["optimizers"].items():
+        if state and not (name in run.optimizers and run.optimizers[name]._load(state)):
+            dropped.append(f"the state of the optimizer {name!r}")
     run.rule.load_state_dict(_plain.decode(saved["extra"], population.device, trusted=True))
     population.point(population.workers[0])
     run.scopes.count = saved["exchanges"]
+    return dropped
 
 
 def restore_edits(run: Run, saved: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_dopt import _seeds
 from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.digest import digests
 from lightning_dopt._engine.exchanges.handle import Handles
 from lightning_dopt._engine.health import Health
 from lightning_dopt._engine.steps.turns import Turns
@@ -41,7 +42,10 @@ class View:
         self._population, self._transport, self._turns, self._handles = population, transport, turns, handles
         self._health, self._consensus, self._finish = health, consensus, finish
         self.display: Display | None = None
-        self._is_preview = False
+        self._is_preview = self._is_finished = False
+        self._latest: Shown | None = None
+        self._seen_at: object = None
+        """The workers as they were after a glance at ``_latest``. While they stay so, a further look sends nothing."""
         self._last_edits: dict[str, Tensor] | None = None
 
     def show(self, finished: bool = True, trusting: bool = False, final: bool = False) -> Display:
@@ -57,17 +61,30 @@ class View:
         with torch.no_grad():
             population.frozen.audit(population.active.replica.written)
             self._handles.receive()
-            reports = transport.from_all((self._health.suspects(), set(population.frozen.originals)))
+            fits = not (final and self._is_preview) and (finished or not self._is_finished)
+            is_current = fits and self._seen_at is not None and self._seen_at == self._state()
+            reports = transport.from_all((self._health.suspects(), set(population.frozen.originals), is_current))
             if not trusting:
-                self._health.refuse([suspects for suspects, _ in reports])
-            written = {name for _, names in reports for name in names}
-            weights, buffers, self._is_preview = self._consensus(final)
+                self._health.refuse([suspects for suspects, _, _ in reports])
+            written = {name for _, names, _ in reports for name in names}
+            if self._latest is None or not all(current for _, _, current in reports):
+                self.forget()
+                self._latest, self._is_finished = self._consensus(final), False
+            (weights, buffers, self._is_preview), self._seen_at = self._latest, None
             self.display = Display(population, transport, weights, buffers, written)
-        if finished and self._finish and not transport.isolated and not self._turns.in_step:
+        if finished and self._finish and not (self._is_finished or transport.isolated or self._turns.in_step):
+            self._is_finished = True
             with with_first_attributes(population, transport):
                 self._finish()
         self.display.mark()
         return self.display
+
+    def _state(self) -> object:
+        vectors = [vector for each in self._population.replicas for vector in (each.weights, each.buffers)]
+        return digests(dict(enumerate(tensor for vector in vectors for tensor in vector.tensors)))
+
+    def forget(self) -> None:
+        self._latest = self._seen_at = None
 
     def show_result(self) -> None:
         """When training ends. What hooks have changed in a preview goes on to the consensus itself."""
@@ -77,7 +94,7 @@ class View:
         self.display.share()
         edits = on_host(self.display.edits())
         self.display.withdraw()
-        self.display = None
+        self.display = self._latest = None
         self.show(final=True)
         self.edit(edits)
 
@@ -106,7 +123,12 @@ class View:
         finally:
             display, self.display = self.show(finished), None
             with torch.no_grad():
-                display.withdraw() if self._turns.in_step else display.close()
+                if self._turns.in_step:
+                    display.withdraw()
+                elif not display.close() and not self._transport.alone() and not display.shows_own_weights:
+                    self._seen_at = self._state()
+            if self._seen_at is None:
+                self.forget()
 
     def for_every_replica(self, call: Callable[[], Any]) -> None:
         """A call on an optimizer that changes the weights by its state, made outside the workers' turns."""

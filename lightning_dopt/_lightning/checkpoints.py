@@ -5,16 +5,19 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.utilities.migration import pl_legacy_patch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt import _plain
 from lightning_dopt._engine import format as _format
 from lightning_dopt._engine import saving
+from lightning_dopt._engine.resume import Resume
 from lightning_dopt._engine.run import Run
 from lightning_dopt._engine.workers.records import on_host
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.loaders import restore_data
+from lightning_dopt._patching import patched
 
 
 def add_loop_state(trainer: pl.Trainer, saved: saving.Saved) -> saving.Saved:
@@ -28,14 +31,25 @@ def add_loop_state(trainer: pl.Trainer, saved: saving.Saved) -> saving.Saved:
     return saved
 
 
-def restore(trainer: pl.Trainer, run: Run, saved: dict[str, Any]) -> None:
-    saving.restore(run, saved)
+def restore(trainer: pl.Trainer, run: Run, saved: dict[str, Any], resume: Resume) -> None:
+    resume.warn_of_losses(run.rule, saving.restore(run, saved), run.transport)
     restore_data(trainer, run.feed, saved["data"], run.position, run.transport)
     hooks.publish(trainer, _plain.decode(saved["metrics"], run.transport.device), to_loggers=False)
     saving.restore_edits(run, saved)
 
 
 class CheckpointConnector(_CheckpointConnector):
+    @override
+    def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        strategy: Any = self.trainer.strategy
+        if strategy.checkpoints != "local" or strategy._transport.alone():
+            super().resume_start(checkpoint_path, *args, **kwargs)
+            return
+        with pl_legacy_patch():
+            checkpoint, path = strategy._newest_anywhere(checkpoint_path, *args, **kwargs)
+        with patched((strategy, "load_checkpoint", lambda *_, **__: checkpoint)):
+            super().resume_start(path, *args, **kwargs)
+
     @override
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
         strategy: Any = self.trainer.strategy
@@ -56,4 +70,5 @@ class CheckpointConnector(_CheckpointConnector):
                 saved = strategy._saved.following(self.trainer.lightning_module)
             else:
                 saved = add_loop_state(self.trainer, stack.enter_context(saving.capturing(session.run)))
-            return checkpoint | strategy._from_children | {_format.KEY: saved.gather(strategy._transport)}
+            ours = saved.collect(strategy._transport, local=strategy.checkpoints == "local")
+            return checkpoint | strategy._from_children | {_format.KEY: ours}

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_dopt._engine import saving
+from lightning_dopt._engine.comm import states
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.counters import position_of, set_counters
 
@@ -38,7 +39,10 @@ def _in_child(function: Callable[..., Any], trainer: pl.Trainer, *args: Any, **k
         trainer._teardown()
         launcher.terminated = True
     if trainer.state.fn == "fit" and strategy._saved is not None:
-        launcher.gathered = strategy._saved.header, dict(strategy._transport.to_first(iter(strategy._saved.records)))
+        launcher.gathered = (
+            strategy._saved.header,
+            dict(states.to_first(strategy._transport, iter(strategy._saved.records))),
+        )
     return result
 
 

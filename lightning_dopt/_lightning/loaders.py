@@ -10,7 +10,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.feed import Feed, Loaders
-from lightning_dopt._engine.data.sources import Source, StreamSource
+from lightning_dopt._engine.data.sources import Source
+from lightning_dopt._engine.data.streams import StreamSource
 from lightning_dopt._engine.position import Position
 from lightning_dopt._lightning import hooks
 
@@ -80,11 +81,14 @@ def loaders_of(trainer: pl.Trainer) -> Loaders:
         mode=combined._mode,
         repeats=bool(trainer.overfit_batches),  # type: ignore[attr-defined]
         client_limit=limit if isinstance(limit, int) else None,
+        outlasts_run=isinstance(limit, int) and 0 <= trainer.max_steps * trainer.accumulate_grad_batches <= limit,
     )
 
 
 def restore_data(trainer: pl.Trainer, feed: Feed, state: dict[str, Any], at: Position, transport: Transport) -> None:
-    streams = any(isinstance(source, StreamSource) for source in feed.sources)
+    streams = any(isinstance(source, StreamSource) for source in feed.sources) and not any(
+        map(any, state.get("streams", ()))
+    )
     if streams and hooks.defines(getattr(trainer, "datamodule", None), "load_state_dict") and at.batch and not at.last:
         transport.warn(
             f"To resume in mid-epoch, the training stream is read from its start and {at.batch} steps are skipped. If"
@@ -94,4 +98,4 @@ def restore_data(trainer: pl.Trainer, feed: Feed, state: dict[str, Any], at: Pos
     every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
     if not every or trainer.current_epoch - state["loaded_in"] < every:
         trainer.fit_loop._last_train_dl_reload_epoch = state["loaded_in"]
-        feed.load_state_dict(state)
+        feed.load_state_dict(state, 0 if at.last else at.batch)

@@ -59,7 +59,7 @@ class FitLoop(_FitLoop):
     @override
     def reset(self) -> None:
         super().reset()
-        if self._session.run.position.stage != "between":
+        if self._session is not None and self._session.run.position.stage != "between":
             self._restart_stage = RestartStage.RESTARTED_MID_EPOCH
 
     @override
@@ -90,6 +90,9 @@ class FitLoop(_FitLoop):
             if position.batch == 0:
                 self.epoch_loop.reset()
             self._finish_step()
+            if not position.last and position.batch >= self.max_batches:  # resumed where an epoch is shorter now
+                position.last = self.epoch_loop.batch_progress.is_last_batch = True
+                self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
             with closing(session.run.rows()) as rows:  # type: ignore[type-var]
                 while not position.last and not session.stopper.is_done(self.epoch_loop.done):
                     with hooks.profiled(self.trainer, "[_TrainingEpochLoop].train_dataloader_next"):
@@ -170,9 +173,3 @@ class DataConnector(_DataConnector):
             _auto_add_worker_init_fn(loader, self.trainer.global_rank)  # Lightning seeds only a loader that has none
             strategy: Any = self.trainer.strategy
             strategy._until_teardown.enter_context(shielded(loader))
-
-    @override
-    def _requires_distributed_sampler(self, dataloader: Any) -> bool:
-        return self.trainer.num_nodes * self.trainer.num_devices > 1 and super()._requires_distributed_sampler(
-            dataloader
-        )

@@ -9,6 +9,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
@@ -130,3 +131,16 @@ class Processes(Rule, DDPStrategy):
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         """DDP's names stay DDP's."""
+
+
+_BY_CLASS = vars(_AcceleratorConnector)["is_distributed"]
+
+
+def _is_distributed(connector: Any) -> bool:
+    strategy = connector.strategy
+    return strategy._processes > 1 if isinstance(strategy, Processes) else _BY_CLASS.fget(connector)
+
+
+# Lightning calls every DDPStrategy distributed, so its Tuner and Optuna's pruning refuse one device. The Tuner asks
+# before a strategy has met its Trainer, so the answer can only be changed here.
+_AcceleratorConnector.is_distributed = property(_is_distributed)  # type: ignore[method-assign, assignment]

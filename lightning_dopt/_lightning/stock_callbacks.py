@@ -5,7 +5,14 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, Timer, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    ModelCheckpoint,
+    RichProgressBar,
+    ThroughputMonitor,
+    Timer,
+    TQDMProgressBar,
+)
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_dopt._engine.comm.transport import Transport
@@ -71,6 +78,41 @@ def _counting_rounds(trainer: pl.Trainer, bar: TQDMProgressBar | RichProgressBar
     return [(bar, "on_train_epoch_start", on_train_epoch_start), (bar, "on_train_batch_end", on_train_batch_end)]
 
 
+def _counting_all_workers(run: Run, monitor: Any) -> list[Patch]:
+    """Lightning shows it the first worker's batch. It then counts what the process does, as it does under DDP."""
+    hook, seen = monitor.on_train_batch_end, list[tuple[int, int]]()
+
+    def note(batch: Any) -> None:
+        seen.append((monitor.batch_size_fn(batch), monitor.length_fn(batch) if monitor.length_fn else 0))
+
+    def on_train_batch_end(trainer: pl.Trainer, *args: Any) -> None:
+        throughput = monitor._throughputs[trainer.state.stage]
+        update, (samples, lengths) = throughput.update, map(sum, zip((0, 0), *seen, strict=True))
+
+        def update_all(flops: int | None, **counts: Any) -> None:
+            update(flops=flops and flops * len(seen), **counts)
+
+        sums = [
+            (monitor, "batch_size_fn", lambda _: samples),
+            (monitor, "length_fn", monitor.length_fn and (lambda _: lengths)),
+        ]
+        with patched(*sums, (throughput, "update", update_all)):
+            hook(trainer, *args)
+        seen.clear()
+
+    run.turns.on_batch.append(note)
+    return [(monitor, "on_train_batch_end", on_train_batch_end)]
+
+
+def _linking_everywhere(trainer: pl.Trainer, link: Callable[..., None]) -> Callable[..., None]:
+    def linked(_: pl.Trainer, target: str, name: str) -> None:
+        strategy: Any = trainer.strategy
+        link(trainer, target, name)
+        strategy._link_here(target, name)
+
+    return linked
+
+
 def _warn(what: str, way_out: str) -> None:
     rank_zero_warn(f"{what} at every step. That costs time, and ties all processes together. {way_out}")
 
@@ -83,6 +125,9 @@ def patches(trainer: pl.Trainer, run: Run) -> list[Patch]:
             changes.append((callback, "on_train_batch_end", _averaging_the_consensus(run, callback)))
         elif isinstance(callback, ModelCheckpoint):
             agreed.append((callback, "_monitor_candidates"))
+            changes.append((callback, "_link_checkpoint", _linking_everywhere(trainer, callback._link_checkpoint)))
+        elif isinstance(callback, ThroughputMonitor):
+            changes += _counting_all_workers(run, callback)
         elif isinstance(callback, EarlyStopping):
             agreed.append((callback, "_run_early_stopping_check"))
         elif type(callback) in (TQDMProgressBar, RichProgressBar) and run.federation is not None:
@@ -105,4 +150,7 @@ def warn_of_costs(trainer: pl.Trainer, run: Run) -> None:
     if getattr(trainer, "_val_check_time_interval", None) is not None:
         _warn("Validating by time needs agreement", "Give `val_check_interval` in batches.")
     if run.feed.needs_agreement:
-        _warn("A training loader with no length (unsized) needs agreement on its end", "Give it a `__len__`.")
+        way_out = (
+            "Give it a `__len__`, or if it is endless, set `limit_train_batches` to all the batches of `max_steps`."
+        )
+        _warn("A training loader with no length (unsized) needs agreement on its end", way_out)

@@ -26,7 +26,6 @@ class Signals(_SignalConnector):
     """Lightning's handlers broadcast and save from wherever a signal finds them. In ``fit``, these only note it."""
 
     received = Reason.NONE
-    requeues = False
 
     @override
     def register_signal_handlers(self) -> None:
@@ -47,11 +46,9 @@ class Signals(_SignalConnector):
         else:
             super()._slurm_sigusr_handler_fn(signum, frame)
 
-    def requeue_if_due(self) -> None:
+    def requeue(self) -> None:
         """After the callbacks' ``on_exception``: SLURM may end the tasks as soon as it has the request."""
-        if not self.requeues:
-            return
-        self.requeues, trainer = False, self.trainer
+        trainer = self.trainer
         strategy: Any = trainer.strategy
         save = trainer.save_checkpoint
 
@@ -91,7 +88,9 @@ class Stopper:
         if wish == Reason.SHOULD_STOP or self.granted == Reason.SHOULD_STOP:
             trainer.should_stop = self.granted == Reason.SHOULD_STOP
         if self.granted >= Reason.SIGTERM:
-            signals.requeues, signals.received_sigterm = self.granted == Reason.REQUEUE, True
+            if self.granted == Reason.REQUEUE:
+                trainer.strategy._requeue = signals.requeue  # type: ignore[attr-defined]
+            signals.received_sigterm = True
             raise SIGTERMException
 
     def is_done(self, by_lightning: bool) -> bool:

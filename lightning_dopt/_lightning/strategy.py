@@ -152,6 +152,7 @@ class Adapter(Storage):
             "_callbacks",
             "_hook_watch",
             "_until_teardown",
+            "_own_folders",
             "_made_in_start",
             *self._made_in_start,
         }
@@ -174,6 +175,7 @@ class Adapter(Storage):
             self._hook_watch, self._until_teardown = HookWatch(self._trainer), ExitStack()
             self._until_teardown.callback(self._hook_watch.close)
         super().setup_environment()
+        self._note_own_folders()
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -291,7 +293,7 @@ class Adapter(Storage):
             raise RuntimeError(
                 "The fit loop can't run inside itself. Use the Tuner before `fit`, or in `on_fit_start`."
             )
-        self._resume, self._saved, begun = None, None, False
+        self._resume, self._saved, self._broken_off, begun = None, None, False, False
         position, saved = self._starting_point(resume, setting)
         trainer.fit_loop.setup_data()
         if trainer.train_dataloader is None or trainer.num_training_batches == 0:
@@ -302,7 +304,7 @@ class Adapter(Storage):
         run = self._session.run
         try:
             with self._session.running():
-                self._start(run, resume.saved if resume else None, saved is not None)
+                self._start(run, resume, saved)
                 del resume, saved
                 begun, self._restoring = True, False
                 if not hooks.is_tuning(trainer):
@@ -314,16 +316,17 @@ class Adapter(Storage):
         finally:
             self._release(run, begun)
 
-    def _start(self, run: Run, saved: dict[str, Any] | None, workers_fit: bool) -> None:
+    def _start(self, run: Run, resume: Resume | None, for_workers: dict[str, Any] | None) -> None:
         before = set(vars(self))
         try:
             run.start()
         finally:
             self._made_in_start = frozenset(vars(self).keys() - before)
-        if saved is not None and workers_fit:
-            checkpoints.restore(self._trainer, run, saved)
+        if resume is not None and for_workers is not None:
+            checkpoints.restore(self._trainer, run, for_workers, resume)
         if run.replay is not None:
-            if saved is not None and saved["replay"] is not None:  # the memory belongs to no worker
+            saved = resume and resume.saved
+            if saved and saved["replay"] is not None:  # the memory belongs to no worker
                 run.replay.load_state_dict(saved["replay"], trusted=True)
             run.replay.begin()
 
@@ -344,9 +347,8 @@ class Adapter(Storage):
         self._broken_off = False
         if isinstance(exception, PeerError):
             self._transport.isolate()
-        signals: Any = self._trainer._signal_connector
-        if isinstance(signals, Signals):
-            signals.requeue_if_due()
+        if requeue := vars(self).pop("_requeue", None):
+            requeue()
         super().on_exception(exception)
 
     @override

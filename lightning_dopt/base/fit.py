@@ -10,7 +10,8 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.data.sources import Context, Source, source_of
+from lightning_dopt._engine.data.choosing import source_of
+from lightning_dopt._engine.data.sources import Context, Source
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._engine.replay import Replay
 from lightning_dopt._engine.run import Run

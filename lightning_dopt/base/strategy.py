@@ -13,7 +13,7 @@ from lightning_dopt._engine.rule import has_one_model
 from lightning_dopt._engine.run import Run
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._lightning.strategy import Adapter
-from lightning_dopt.arguments import Count, CountOrZero, declared
+from lightning_dopt.arguments import CountOrZero, Size, declared, one_of
 from lightning_dopt.base.world import World
 from lightning_dopt.codecs import Compression
 from lightning_dopt.partitions import PartitionLike
@@ -37,17 +37,20 @@ class WorkerStrategy(Adapter):
             ``Codec``, such as ``TopK(1 / 32)``.
         group_size: This many consecutive workers share weights and average gradients; or ``"node"``.
         seed: The root of all the workers' random streams. ``None`` takes Lightning's global seed, else torch's.
+        checkpoints: With ``"gathered"``, process 0 writes one file with all workers. With ``"local"``, each host writes
+            its own workers, and no worker's state crosses the link.
         start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. By default popen; fork in a notebook.
         timeout: How long to wait for another process, as a ``timedelta`` or in seconds.
         process_group_backend: As for ``DDPStrategy``.
         cluster_environment: As for ``DDPStrategy``.
     """
 
-    workers: Count | None = None
+    workers: Size | None = None
     partition: PartitionLike = None
     compression: Compression = None
     group_size: Annotated[int | str, _group_size] = 1
     seed: CountOrZero | None = None
+    checkpoints: Annotated[str, one_of("gathered", "local")] = "gathered"
 
     def __init__(
         self,

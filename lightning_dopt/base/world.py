@@ -83,6 +83,11 @@ class World:
         return self._run.layout.workers
 
     @property
+    def fresh_workers(self) -> list[int]:
+        """The workers of all processes that have joined a resumed run without state of their own."""
+        return list(self._run.fresh_workers)
+
+    @property
     def clients(self) -> Clients:
         """The tools of a federated rule."""
         if self._run.federation is None:
@@ -203,6 +208,7 @@ class World:
         compression: Any = ...,
         period: int = 1,
         on_host: bool = False,
+        delayed: bool = True,
     ) -> Mean:
         """An exchange that gives every process the weighted mean of the workers' vectors.
 
@@ -215,11 +221,12 @@ class World:
             compression: By default the strategy's.
             period: The steps between its uses, for the summary at the start.
             on_host: Whether its messages, errors and result are kept in host memory, and travel over gloo.
+            delayed: False if the rule always finishes it within a step. A resume then drops one that was in flight.
         """
         run, channel = self._run, self._channel(name, compression, on_host)
-        return run.handles.add(
-            Mean(channel, run.population, buffers, period, self._selection(only), self._holds_clients())
-        )
+        mean = Mean(channel, run.population, buffers, period, self._selection(only), self._holds_clients())
+        mean._may_last = delayed
+        return run.handles.add(mean)
 
     def gather(
         self,

@@ -65,24 +65,28 @@ class ChocoSGD(WorkerStrategy):
         self._mixing = world.neighbours("mixing", self.topology, copies=self._public)
         self._graph = zlib.crc32(self.topology.matrix(world.size).double().numpy().round(9).tobytes())
         self._pulled_over = world.shared_values("graph", crc=self._graph)
+        self._is_stale = bool(world.fresh_workers)
 
     @override
     def local_update(self, batch: Batch) -> None:
         if not self._mixing.in_flight:
-            if self._pulled_over.crc != self._graph:
+            if self._is_stale or self._pulled_over.crc != self._graph:
                 self._start_afresh()
             self.world.begin_exchange()
             self._mixing.start([worker.weights for worker in self.world.workers])
         batch.train()
 
     def _start_afresh(self) -> None:
-        """After a resume on another graph the pulls are wrong, and would stay so. Equal copies pull nobody."""
-        rank_zero_warn("The `topology` has changed, so ChocoSGD's public copies start again from the workers' mean.")
+        """On another graph, or without one worker's copy, the pulls would stay wrong. Equal copies pull nobody."""
+        if not self._is_stale:
+            rank_zero_warn(
+                "The `topology` has changed, so ChocoSGD's public copies start again from the workers' mean."
+            )
         mean = self.world.exact_mean([worker.weights for worker in self.world.workers])
         for public, pull in zip(self._public, self._pulls, strict=True):
             public.copy_(mean)
             pull.zero_()
-        self._pulled_over.crc = self._graph
+        self._pulled_over.crc, self._is_stale = self._graph, False
 
     @override
     def after_step(self, step: int) -> None:

@@ -49,3 +49,7 @@ class ElasticAveraging(WorkerStrategy):
     @override
     def consensus(self) -> Vector:
         return self._centre
+
+    @override
+    def shared_model(self) -> Vector:
+        return self._centre

@@ -68,10 +68,8 @@ class LocalSGD(WorkerStrategy):
         self._only = [partial(self._entries, f) if self._plan else None for f in range(count)]
         suffixes = [f" {f + 1}/{count}" if count > 1 else "" for f in range(count)]
         self._outers = [world.optimizer(f"outer{suffix}", self.outer_optimizer, self._global) for suffix in suffixes]
-        self._changes = [
-            world.mean(f"change{suffixes[f]}", only=only, buffers=f == count - 1, period=self.period, on_host=host)
-            for f, only in enumerate(self._only)
-        ]
+        mean = partial(world.mean, period=self.period, on_host=host, delayed=self.delay > 0)
+        self._changes = [mean(f"change{suffixes[f]}", only=self._only[f], buffers=f == count - 1) for f in range(count)]
 
     def _entries(self, fragment: int) -> list[str]:
         """The names of its weights. The buffers go with the last."""
@@ -86,7 +84,7 @@ class LocalSGD(WorkerStrategy):
 
     def _delayed(self) -> int | None:
         """The fragment whose exchange is running behind the steps."""
-        return next((f for f, change in enumerate(self._changes) if change.in_flight), None) if self.delay else None
+        return next((f for f, change in enumerate(self._changes) if change.in_flight), None)
 
     @override
     def after_step(self, step: int) -> None:
@@ -134,6 +132,10 @@ class LocalSGD(WorkerStrategy):
             return None
         self._step_global(fragment)
         return self.world.exact_mean([worker.weights for worker in self.world.workers], self._sent).add_(self._global)
+
+    @override
+    def shared_model(self) -> Vector:
+        return self._global
 
     @override
     def preview(self) -> tuple[Vector, Vector | None] | None:

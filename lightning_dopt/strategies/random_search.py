@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt.arguments import Count, Flag, Positive, declared, within
+from lightning_dopt.arguments import Count, Flag, Positive, Size, declared, size, within
 from lightning_dopt.base import Batch, WorkerStrategy
 from lightning_dopt.search import coefficients_of, sum_of_known
 from lightning_dopt.vector import Vector
@@ -42,7 +42,7 @@ class RandomSearch(WorkerStrategy):
         Trainer(strategy=RandomSearch(workers=8, sigma=1e-3))
     """
 
-    directions: Count = 1
+    directions: Size = 1
     sigma: Positive = 1e-3
     normalize: Flag = False
     top: Count | None = None
@@ -62,6 +62,7 @@ class RandomSearch(WorkerStrategy):
         self.epoch_fraction = self.prioritize or (1.0 if self.keep_best else None)
 
     def _check_top(self, workers: int | None) -> None:
+        size("workers × directions", (workers or 1) * self.directions)
         if workers is not None and (self.top or 0) > workers * self.directions:
             raise ValueError(f"`top={self.top}` is above the {workers * self.directions} `directions` of all workers.")
 

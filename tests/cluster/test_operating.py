@@ -123,7 +123,7 @@ def test_a_save_after_losing_a_process_keeps_the_last_checkpoint_in_a_remote_fol
         assert len(load_workers("memory://run/last.ckpt")) == 2
         Path("last.ckpt").write_bytes(fsspec.filesystem("memory").cat("run/last.ckpt"))
 
-    on_processes(2, run, check=False)
+    assert on_processes(2, run, check=False) == [None, None]
     assert_resumes_exactly(4)
 
 

@@ -33,10 +33,7 @@ class Rendezvous:
             self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
     def absent(self, purpose: str) -> list[int]:
-        """Wait for every process to call this too. Returns those that did not.
-
-        It gives up at half the timeout, so that its error comes before that of the processes waiting for this one.
-        """
+        """Wait for every process to call this too. Returns those that failed, or did not within the timeout."""
         transport, missing = self.transport, list(self.transport.world)
         if transport.alone():
             return []
@@ -46,7 +43,7 @@ class Rendezvous:
             self.store.set(f"call/{self._calls}/{transport.rank}", "")
             while missing := [rank for rank in missing if not self.store.check([f"call/{self._calls}/{rank}"])]:
                 waited = time.monotonic() - began
-                if waited > transport.timeout.total_seconds() / 2 or self.store.check([f"gone/{missing[0]}"]):
+                if waited > transport.timeout.total_seconds() or self.store.check([f"gone/{missing[0]}"]):
                     break
                 if waited > _SECONDS_BEFORE_NOTICE and not noticed:
                     noticed = True

@@ -1,6 +1,5 @@
 """The calls into torch.distributed, with byte counts and errors that name the step and the peer."""
 
-import io
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +14,6 @@ from torch import Tensor
 from lightning_dopt._engine.comm.pacing import InBackground
 from lightning_dopt._engine.comm.streams import Streams
 from lightning_dopt._engine.comm.swaps import Request, Swap, TaggedSwaps, post_batch
-from lightning_dopt._flat import standalone
 
 Ranks = tuple[int, ...]
 
@@ -235,28 +233,3 @@ class Transport:
         with self.guard():
             dist.all_gather_object(values, value)
         return values
-
-    def to_first(self, values: Iterator[Any]) -> Iterator[Any]:
-        """Everyone's ``values`` on process 0. They travel one at a time, so a device never holds them all."""
-        if self.rank > 0 and not self.alone():
-            for value in values:
-                with self.guard(0):
-                    dist.send_object_list([_packed(value)], 0, use_batch=self.nccl)
-            with self.guard(0):
-                dist.send_object_list([None], 0, use_batch=self.nccl)
-            return
-        yield from values
-        for peer in () if self.alone() else self.world[1:]:
-            while True:
-                box: list[Any] = [None]
-                with self.guard(peer):
-                    dist.recv_object_list(box, peer, use_batch=self.nccl)
-                if box[0] is None:
-                    break
-                yield torch.load(io.BytesIO(box[0]), weights_only=False)
-
-
-def _packed(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(standalone(value), buffer)
-    return buffer.getvalue()

@@ -11,7 +11,8 @@ from torch import Tensor
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.chosen import ChosenPlan
 from lightning_dopt._engine.data.plans import Row
-from lightning_dopt._engine.data.sources import Source, StreamSource
+from lightning_dopt._engine.data.sources import Source
+from lightning_dopt._engine.data.streams import StreamSource
 from lightning_dopt._engine.position import Position
 
 
@@ -30,6 +31,8 @@ class Loaders:
     """Whether every epoch has the same batches."""
     client_limit: int | None = None
     """The most batches that a client takes in a round."""
+    outlasts_run: bool = False
+    """Whether the user has set the steps of an epoch to at least those of the whole run."""
 
 
 class Feed:
@@ -42,7 +45,8 @@ class Feed:
 
     @property
     def needs_agreement(self) -> bool:
-        return self._transport.size > 1 and any(source.local and source.steps is None for source in self.sources)
+        unsized = any(source.local and source.steps is None for source in self.sources)
+        return self._transport.size > 1 and unsized and not self.loaders().outlasts_run
 
     def epoch(self, position: Position) -> Iterator[tuple[Row, bool]]:
         """The rest of the epoch's rows, each with whether it is the last."""
@@ -62,8 +66,14 @@ class Feed:
         row = take(position.batch)
         if row is None and position.batches == position.first:
             raise ValueError("A process's training loader has fewer batches than it has workers. Use fewer workers.")
+        # A stream that starts again to keep up with others is resumed from the start of its epoch.
+        cycles = loaders.mode == "max_size_cycle" and len(loaders.sources) > 1
         while row is not None:
+            for source in () if cycles else loaders.sources:
+                source.mark(ended=False)  # before the look ahead
             following = None if position.batch + 1 == steps else take(position.batch + 1)
+            for source in loaders.sources if following is None else ():
+                source.mark(ended=True)
             yield row, following is None
             row = following
 
@@ -91,10 +101,12 @@ class Feed:
                 if not (source.may_end_early and cycles) or got > start:
                     yield row
             # The processes have agreed on the length, so one whose stream falls short of it can't just stop.
-            short = self._transport.size > 1 and source.steps is not None and start + got < (stop or 0)
+            promised = source.steps is not None or loaders.outlasts_run
+            short = self._transport.size > 1 and promised and start + got < (stop or 0)
             if short and not cycles:
                 self._transport.warn(
-                    "A training loader gave fewer batches than its length. It starts again to fill the epoch."
+                    "A training loader gave fewer batches than its length or `limit_train_batches`. It starts again"
+                    " to fill the epoch."
                 )
             elif mode == "min_size":
                 return
@@ -127,9 +139,34 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         draws, plan = [source.plan.draws if source.plan else None for source in self.sources], self._chosen_plan()
         order = None if plan is None or plan.order is None else plan.order.cpu()
-        return {"samplers": [each.state_dict() if each else None for each in draws], "order": order}
+        samplers = [each.state_dict() if each else None for each in draws]
+        places = [source.place() if isinstance(source, StreamSource) else None for source in self.sources]
+        streams = any(isinstance(source, StreamSource) for source in self.sources)
+        return {"samplers": samplers, "order": order, "streams": self._transport.from_all(places) if streams else []}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def _restore_streams(self, everyones: list[list[Any]], row: int) -> None:
+        transport = self._transport
+        for number, source in enumerate(self.sources):
+            places = [theirs[number] if number < len(theirs) else None for theirs in everyones]
+            if not isinstance(source, StreamSource) or not any(places):
+                continue
+            if source.keeper is None:
+                transport.warn(
+                    "The checkpoint holds the training stream's state, and this loader has no `load_state_dict` to"
+                    " take it. The epoch is read again from its start."
+                )
+            elif len(places) != transport.size:
+                source.start_over(row)
+                transport.warn(
+                    f"A stream's state belongs to a process, and the checkpoint has that of {len(places)} processes,"
+                    f" not {transport.size}. So in each process the stream restarts from its beginning."
+                )
+            elif (place := places[transport.rank]) is not None:
+                source.go_to(place)
+
+    def load_state_dict(self, state: dict[str, Any], row: int) -> None:
+        """``row`` is the number of this epoch's steps that are done."""
+        self._restore_streams(state.get("streams", []), row)
         for source, saved in zip(self.sources, state["samplers"], strict=False):
             if saved and source.plan and source.plan.draws:
                 source.plan.draws.load_state_dict(saved)

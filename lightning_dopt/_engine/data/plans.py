@@ -102,11 +102,13 @@ class Draws:
         return seeded(self.sampler, derive(self._seed, Stream.SAMPLER, epoch))
 
 
-def seeded(items: Iterable[Any], seed: int) -> Iterator[Any]:
-    """``items``, each made under a seed of its own."""
+def seeded(items: Iterable[Any], seed: int, first: int = 0) -> Iterator[Any]:
+    """``items``, each made under a seed of its own. ``first`` is the number of those that came before them."""
     seed_globals(seed)
     iterator = iter(items)
-    for position in count():
+    if first:
+        seed_globals(derive(seed, first - 1))
+    for position in count(first):
         try:
             yield next(iterator)
         except StopIteration:

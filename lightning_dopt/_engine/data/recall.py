@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_dopt import _plain
 from lightning_dopt._engine.data.plans import seeded
 from lightning_dopt._engine.data.sources import IndexedSource, Source, plain_index
+from lightning_dopt._engine.data.streams import StreamSource
 from lightning_dopt._seeds import derive, numpy_generator, preserved, seed_globals
 from lightning_dopt.memory import EpisodicMemory
 
@@ -56,14 +57,16 @@ def _collation_of(source: Source) -> Callable[[list[Any]], Any] | None:
 
 def draw_task(source: Source, count: int, seed: int, batches: int) -> list[Any]:
     """``count`` random samples, the same on every process. Of a stream, which may be endless, ``batches`` are read."""
-    transport, loader = source.context.transport, source.loader
+    transport = source.context.transport
     if source.local:
         count, seed = len(range(transport.rank, count, transport.size)), derive(seed, transport.rank)
     with preserved(transport.device):
         if isinstance(source, IndexedSource):
             samples = list(_indexed(source, count, seed))
         else:
+            assert isinstance(source, StreamSource)
             stream: Any
+            loader = source.aside()
             stream, width = (loader.dataset, loader.batch_size or 1) if isinstance(loader, DataLoader) else (loader, 1)
             samples = _reservoir(islice(seeded(stream, seed), batches * width), count, seed)
     return [sample for part in transport.from_all(samples) for sample in part] if source.local else samples

@@ -26,6 +26,11 @@ def shards_without(withheld: np.ndarray, partition: Any, dataset: Any, workers: 
 def shards_of(partition: Any, dataset: Any, workers: int, seed: int) -> list[np.ndarray]:
     """Each worker's indices, in the order that it keeps if the loader doesn't shuffle."""
     size = len(dataset)
+    if workers > size and (partition == "iid" or isinstance(partition, Dirichlet | LabelShards)):
+        raise ValueError(
+            f"There are too few samples for `workers={workers}`: worker {size} gets none. Use fewer workers or more"
+            " data."
+        )
     if partition == "iid":
         order = numpy_generator(seed, Stream.PARTITION).permutation(size)
         return [np.sort(shard) for shard in np.array_split(order, workers)]

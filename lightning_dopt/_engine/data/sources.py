@@ -4,14 +4,13 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -22,8 +21,7 @@ from typing_extensions import override
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data import plans
 from lightning_dopt._engine.data.fetching import Fetcher, Ticket
-from lightning_dopt._engine.data.plans import Batching, Draws, Plan, Row, length_of
-from lightning_dopt._engine.data.shards import shards_of
+from lightning_dopt._engine.data.plans import Batching, Plan, Row, length_of
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._seeds import Stream, derive, numpy_generator
 
@@ -57,6 +55,9 @@ class Source(ABC):
     @abstractmethod
     def probe(self, batches: int, seed: int) -> Iterator[Any]:
         """This process's share of some training batches, at no cost to the order of training."""
+
+    def mark(self, ended: bool) -> None:  # noqa: B027 - a plan needs no state
+        """Note where the rows that were taken so far have left the loader. ``ended`` says that the epoch has."""
 
     def close(self) -> None:  # noqa: B027 - most sources hold nothing
         pass
@@ -140,52 +141,11 @@ def plain_index(index: Any) -> Any:
     return index.item() if isinstance(index, np.generic) else index
 
 
-class StreamSource(Source):
-    """Any other iterable. It is this process's own, and is dealt among its workers."""
-
-    local = may_end_early = True
-
-    def __init__(self, loader: Any, context: Context) -> None:
-        super().__init__(loader, context)
-        batches, workers = length_of(loader), context.layout.local
-        self.steps = self._agree_on_steps(None if batches is None else batches // len(workers))
-        if self.steps == 0:
-            raise ValueError(
-                f"A process has fewer batches than workers, so worker {workers[min(batches or 0, len(workers) - 1)]} or"
-                " another gets none. Use fewer workers or more data."
-            )
-
-    def _batches(self, *keys: int) -> Iterator[Any]:
-        return plans.seeded(self.loader, derive(self.context.seed, Stream.FETCH, self.context.layout.rank, *keys))
-
-    @override
-    def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
-        workers = len(self.context.layout.local)
-        return islice(plans.dealt(self._batches(epoch), workers, range(workers), 0), start, stop)
-
-    def again(self, epoch: int) -> Iterator[Row]:
-        """Further passes, for when the epoch outlasts the stream."""
-        workers = len(self.context.layout.local)
-        for number in count(1):
-            rows = plans.dealt(self._batches(epoch, number), workers, range(workers), 0)
-            if (first := next(rows, None)) is None:
-                raise RuntimeError("A training loader ran out before the epoch's end, and can't be iterated again.")
-            yield first
-            yield from rows
-
-    @override
-    def probe(self, batches: int, seed: int) -> Iterator[Any]:
-        if isinstance(self.loader, Iterator):
-            raise TypeError("Training batches are needed a second time, so pass a loader, not a one-shot iterator.")
-        layout = self.context.layout
-        return islice(self._batches(0), len(range(layout.rank, batches, layout.processes)))
-
-
 def is_indexed(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def _sampling(loader: DataLoader[Any]) -> tuple[Any, Batching | None]:
+def sampling_of(loader: DataLoader[Any]) -> tuple[Any, Batching | None]:
     """The loader's sampler and batching, or its custom batch sampler."""
     batches: Any = loader.batch_sampler
     if batches is None:
@@ -195,7 +155,7 @@ def _sampling(loader: DataLoader[Any]) -> tuple[Any, Batching | None]:
     return batches, None
 
 
-def _is_plain(sampler: Any) -> bool:
+def is_plain(sampler: Any) -> bool:
     return isinstance(sampler, RandomSampler | SequentialSampler)
 
 
@@ -206,43 +166,11 @@ def shard_plan(loader: Any, shards: Any, context: Context, reorder: bool = False
             "An IterableDataset or other stream has no indices, so `partition` can't cut it into shards. Use a"
             " DataLoader over a map-style data set, or `partition=None` where the strategy allows it."
         )
-    sampler, batching = _sampling(loader)
-    if batching is None or not _is_plain(sampler):
+    sampler, batching = sampling_of(loader)
+    if batching is None or not is_plain(sampler):
         raise ValueError(
             f"`partition` and the loader's {type(sampler).__name__} would both choose the samples. Use a DataLoader"
             " with no sampler, or `partition=None` where the strategy allows it."
         )
     shuffle = isinstance(sampler, RandomSampler)
     return plans.ShardPlan(shards(loader.dataset), context.layout.local, batching, context.seed, shuffle, reorder)
-
-
-def source_of(loader: Any, partition: Any, context: Context) -> Source:
-    layout, seed = context.layout, context.seed
-    if partition is None and not is_indexed(loader):
-        return StreamSource(loader, context)
-    if is_indexed(loader):
-        sampler, batching = _sampling(loader)
-        batches = loader.batch_sampler or BatchSampler(sampler, 1, False)
-        by_rank = any(isinstance(each, DistributedSampler) for each in (sampler, getattr(sampler, "sampler", None)))
-        sized = length_of(sampler) is not None
-        if partition is None and (by_rank or context.already_split):
-            draws = Draws(batches, derive(seed, layout.rank), context.epoch)
-            plan = plans.DealtPlan(draws, len(layout.local), range(len(layout.local)))
-            return IndexedSource(loader, context, plan, local=True)
-        if partition is None and (batching is None or not sized):
-            return IndexedSource(
-                loader, context, plans.DealtPlan(Draws(batches, seed, context.epoch), layout.workers, layout.local)
-            )
-        if partition is None and batching is not None:
-            custom = None if _is_plain(sampler) else Draws(sampler, seed, context.epoch)
-            items = sampler if custom else loader.dataset
-            return IndexedSource(
-                loader, context, plans.RankPlan(items, layout, batching, context.sampler_seed, context.shuffle, custom)
-            )
-        if partition == "replicate" and sized and not by_rank and not (batching and _is_plain(sampler)):
-            draws = Draws(batches, seed, context.epoch, copies=layout.workers)
-            return IndexedSource(loader, context, plans.RedrawnPlan(draws, layout.local))
-    fixed = shard_plan(
-        loader, lambda dataset: shards_of(partition, dataset, layout.workers, seed), context, partition == "replicate"
-    )
-    return IndexedSource(loader, context, fixed)

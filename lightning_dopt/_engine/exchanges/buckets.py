@@ -104,9 +104,7 @@ class CodedBucket:
         self._sum.begin(members.senders)
 
     def add(self, worker: int, gradients: Mapping[int, Tensor]) -> None:
-        room, members = self._room, self._members
-        for index in self.views.keys() - gradients.keys():
-            self.views[index].zero_()
+        room, members = self._room.zero_(), self._members
         if gradients:
             torch._foreach_copy_([self.views[index] for index in gradients], list(gradients.values()))
         [flat] = room.tensors

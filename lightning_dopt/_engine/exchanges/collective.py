@@ -145,9 +145,9 @@ class Collective(Handle, Generic[Result]):
     @override
     def _receive(self) -> None:
         if not self._arrived:
-            self._arrived = True
             with self._channel.waiting():
                 self._unpack()
+            self._arrived = True
 
     def _kind_of_result(self, model_changes: bool) -> Kind:
         """A process that had no client did not see what was sent."""

@@ -27,6 +27,7 @@ class Handle(ABC):
     """
 
     _require_all_workers: Callable[[str], None]
+    _may_last = True
     _errors: PerWorker[Vector] | None = None
     _known_pieces: tuple[Schema | None, Sequence[Piece]] = None, ()
 
@@ -171,12 +172,13 @@ class Handles:
                 handle._drop_stores()
 
     @contextmanager
-    def restoring(self, in_flight: dict[str, Any]) -> Iterator[None]:
-        """Around the loading of the stores. ``in_flight`` is what :meth:`put_away` gave."""
-        known = {self.named[name]: facts for name, facts in in_flight.items() if name in self.named}
+    def restoring(self, in_flight: dict[str, Any]) -> Iterator[list[str]]:
+        """Around the loading of the stores. ``in_flight`` is what :meth:`put_away` gave. It gives those dropped."""
+        lasting = {name: handle for name, handle in self.named.items() if handle._may_last}
+        known = {lasting[name]: facts for name, facts in in_flight.items() if name in lasting}
         for handle, facts in known.items():
             handle._declare_stores(facts)
-        yield
+        yield [name for name in in_flight if name not in lasting]
         for handle, facts in known.items():
             handle._take_up(facts)
             handle._drop_stores()

@@ -16,7 +16,7 @@ from lightning_dopt._engine.data.rounds import Round, RoundSource, spread
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.steps.updates import Updates
-from lightning_dopt._engine.workers.clients import ClientStore
+from lightning_dopt._engine.workers.clients import ClientStore, trimmed
 from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records
@@ -232,18 +232,21 @@ class Federation:
         return iter(self._store.records.items())
 
     def header(self) -> dict[str, Any]:
-        return {"clients": {"batches_taken": dict(self._batches_taken), "scale": self._store.first_scale}}
+        kept = {"personal": sorted(self.server.personal_names()), "optimizers": self.keeps_optimizers}
+        return {"clients": {"batches_taken": dict(self._batches_taken), "scale": self._store.first_scale, **kept}}
 
-    def restore(self, codec: Records, saved: Record) -> None:
-        self._batches_taken, self._store.first_scale = (
-            dict(saved["clients"]["batches_taken"]),
-            saved["clients"]["scale"],
-        )
-        for place, (client, record) in enumerate(sorted(saved["worker_states"].items())):
-            self._homes[client] = 0 if client == self._count else place % self._transport.size
-            if self._homes[client] == self._transport.rank:
-                self._store.adopt(client, record)
+    def restore(self, codec: Records, saved: Record, start: Vector | None) -> list[str]:
+        clients, personal = saved["clients"], self.server.personal_names()
+        self._batches_taken = {k: n for k, n in clients["batches_taken"].items() if k < self._count}
+        self._store.first_scale, self._homes = clients["scale"], dict(saved["homes"])
+        for client, record in sorted(saved["worker_states"].items()):
+            is_server = client == self._count
+            self._store.adopt(client, record if is_server else trimmed(record, personal, self.keeps_optimizers))
         self._store.load_server()
+        dropped = [f"the clients' own {name}" for name in clients.get("personal", ()) if name not in personal]
+        if clients.get("optimizers") and not self.keeps_optimizers:
+            dropped.append("the clients' optimizer state")
+        return dropped
 
     def defaults(self) -> dict[str, Tensor]:
         personal, entries = self.server.personal_names(), self.server.weights.named | self.server.buffers.named

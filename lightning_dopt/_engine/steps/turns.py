@@ -1,6 +1,6 @@
 """Whose turn it is: the local workers use the one module one after another."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +43,7 @@ class Turns:
         """Whether some workers may be further than others."""
         self.in_client = False
         """Whether a federated rule is going through this process's clients."""
+        self.on_batch: list[Callable[[Any], None]] = []
 
     def require_all(self, name: str) -> None:
         """Processes take different numbers of turns, so an exchange started in one would hang."""
@@ -64,6 +65,8 @@ class Turns:
         if self._calls.has_transfer_hook:
             self.enter(turn, Stream.TRANSFER)
         turn.batch = self._calls.to_device(turn.batch)
+        for listener in self.on_batch if turn.batch is not None else ():
+            listener(turn.batch)
 
     def sparing(self, turn: Turn, group: Sequence[Turn], weights: Collection[str]) -> AbstractContextManager[None]:
         """For one of the turns on a replica: a context in which its writes to the replica count once for all."""

@@ -16,6 +16,17 @@ from lightning_dopt._engine.workers.records import Record, Records, on_host
 from lightning_dopt._engine.workers.server import Server
 
 
+def trimmed(record: Record, personal: set[str], keeps_optimizer: bool) -> Record:
+    """A saved client with only what it is to remember now."""
+
+    def own(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: value for name, value in entries.items() if name in personal}
+
+    replica = {k: v for k, v in record["replica"].items() if keeps_optimizer or k not in ("optimizers", "settings")}
+    replica |= {"weights": own(replica["weights"]), "written": own(replica["written"])}
+    return record | {"buffers": own(record["buffers"]), "replica": replica}
+
+
 class ClientStore:
     """``records`` has only the clients that have trained in this process and have something to remember."""
 

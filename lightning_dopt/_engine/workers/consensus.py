@@ -87,12 +87,14 @@ class Display:
         self._population.share([key for key, unchanged in self._assigned.items() if unchanged], watch=True)
         self._assigned = {}
 
-    def close(self) -> None:
-        population = self._population
+    def close(self) -> bool:
+        """Says whether the model was changed."""
+        population, schema = self._population, self._population.weights.schema
         self.share()
         edits = self.edits()
         self._reference = {}
         population.restructure(edits)
+        return bool(edits) or population.weights.schema is not schema
 
     def withdraw(self) -> None:
         """Go back to the worker that was active, and keep nothing."""

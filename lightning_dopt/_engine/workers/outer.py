@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -57,12 +58,27 @@ class OuterOptimizer:
             return {}
         names = {parameter: name for name, parameter in self._parameters.items()}
         groups = [[names.get(p) for p in group["params"]] for group in self._optimizer.param_groups]
-        return {"groups": groups, "optimizer": _plain.encode(self._optimizer.state_dict())}
+        state = _plain.encode(self._optimizer.state_dict(), copy=False)
+        return {"groups": groups, "optimizer": state, "settings": _settings_of(self._optimizer)}
 
-    def _load(self, state: dict[str, Any]) -> None:
-        if state and self._factory is not None:
-            groups = [[name for name in group if name in self._model.named] for group in state["groups"]]
-            if groups == state["groups"]:
-                for group in groups:
-                    optimizer = self._bind(group)
-                optimizer.load_state_dict(_plain.decode(state["optimizer"], trusted=True))
+    def _load(self, state: dict[str, Any]) -> bool:
+        """Says whether the state fits. A setting that the user has changed, such as the rate, takes its new value."""
+        if self._factory is None or not all(name in self._model.named for group in state["groups"] for name in group):
+            return False
+        saved = _plain.decode(state["optimizer"], trusted=True)
+        trial = self._factory([nn.Parameter(torch.zeros(2, 2))])
+        now = _settings_of(trial)
+        before = state.get("settings", now)
+        if before["class"] != now["class"] or ("betas" in trial.defaults) != ("betas" in saved["param_groups"][0]):
+            return False
+        for group in state["groups"]:
+            optimizer = self._bind(group)
+        changed = {name: trial.defaults[name] for name in trial.defaults if before.get(name, now[name]) != now[name]}
+        optimizer.load_state_dict(saved | {"param_groups": [group | changed for group in saved["param_groups"]]})
+        return True
+
+
+def _settings_of(optimizer: Optimizer) -> dict[str, str]:
+    plain = int | float | tuple | None
+    settings = {name: repr(value) if isinstance(value, plain) else "" for name, value in optimizer.defaults.items()}
+    return settings | {"class": type(optimizer).__name__}

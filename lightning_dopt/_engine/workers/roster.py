@@ -1,17 +1,19 @@
 """Where a run's workers are kept: all in memory, or as the clients of a federation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
+from lightning_dopt._engine.workers.optimizers import copy_state
 from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records
-from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt._engine.workers.state import ReplicaState, Worker
 from lightning_dopt.vector import Vector
 
 
@@ -43,7 +45,8 @@ class Roster(Protocol):
     def header(self) -> Record:
         """What a checkpoint holds of all workers together."""
 
-    def restore(self, codec: Records, saved: Record) -> None: ...
+    def restore(self, codec: Records, saved: Record, start: Vector | None) -> list[str]:
+        """A worker with no record begins at ``start``, or else at the consensus. Returns what was dropped."""
 
     def defaults(self) -> dict[str, Tensor]:
         """The entries of a worker that has none of its own, where they are not the consensus's."""
@@ -52,8 +55,8 @@ class Roster(Protocol):
 class Residents:
     """Workers that stay in memory."""
 
-    def __init__(self, population: Population, transport: Transport) -> None:
-        self._population, self._transport = population, transport
+    def __init__(self, population: Population, transport: Transport, fresh_states: Mapping[Optimizer, dict]) -> None:
+        self._population, self._transport, self._fresh_states = population, transport, fresh_states
 
     def workers(self) -> list[Worker]:
         return [replica.as_worker() for replica in self._population.replicas]
@@ -99,12 +102,24 @@ class Residents:
     def header(self) -> Record:
         return {}
 
-    def restore(self, codec: Records, saved: Record) -> None:
+    def restore(self, codec: Records, saved: Record, start: Vector | None) -> list[str]:
         population, records = self._population, saved["worker_states"]
-        for worker in population.workers:
+        for worker in (each for each in population.workers if each.index in records):
             codec.into_worker(worker, records[worker.index])
         for replica in population.replicas:
-            codec.into_replica(replica, records[replica.index * population.layout.group_size]["replica"])
+            if (first := replica.index * population.layout.group_size) in records:
+                codec.into_replica(replica, records[first]["replica"])
+            elif population.layout.groups > 1:  # else Lightning has loaded the one optimizer state that there is
+                self._start_afresh(replica, start)
+        return []
+
+    def _start_afresh(self, replica: ReplicaState, start: Vector | None) -> None:
+        replica.states = {each: copy_state(self._fresh_states.get(each, {})) for each in replica.states}
+        stores = self._population.stores.values()
+        following = [store.rows[replica.row] for store in stores if store.kind == "weights" and not store.shared]
+        if start is not None:
+            for vector in (replica.weights, *following):
+                vector.load(start.named)
 
     def defaults(self) -> dict[str, Tensor]:
         return {}

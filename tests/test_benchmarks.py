@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     contenders,
+    costs,
     fast_link,
     federated,
     gpu,
@@ -55,6 +56,12 @@ def test_slow_links_counts_the_bytes_that_each_method_must_send():
 def test_the_gpu_benchmark_runs_on_a_cpu_too():
     rows = rows_of(gpu, "--accelerator", "cpu", "--models", "MLP", "--steps", "1", "--cases", "autocast", "processes")
     assert {row["method"] for row in rows} >= {"Plain Trainer", "DDP", *gpu.WIRES}
+
+
+@needs_hosts
+def test_costs_counts_one_model_for_a_save_and_a_validation_together():
+    case = '`checkpoints="local"`, between exchanges'
+    assert costs.main(["--width", "200", "--cases", case])[case][:3] == pytest.approx([1, 1, 1], abs=0.1)
 
 
 def test_the_floor_is_the_larger_of_compute_and_time_on_the_link():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import runpy
 import subprocess
 import sys
 import time
@@ -28,19 +29,27 @@ def documented(heading):
 
 
 @contextlib.contextmanager
-def launched(commands):
+def launched(commands, later=0):
+    """Gives the hosts, their agents, and a call that starts the next of the `later` ones."""
     Path("examples").symlink_to(ROOT / "examples")
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "CUDA_VISIBLE_DEVICES": "",
+        "TMPDIR": os.getcwd(),
     }
     with hosts(len(commands)) as network, open("log", "a") as log:
         agents = []
-        for host, command in zip(network, commands, strict=True):
+
+        def start():
+            host, command = network[len(agents)], commands[len(agents)]
             assert f"ADDRESS={host.address} " in command
-            argv = host.command(["bash", "-c", command])
-            agents.append(subprocess.Popen(argv, env=environment | {"TMPDIR": os.getcwd()}, stdout=log, stderr=log))
-        yield network, agents
+            agents.append(
+                subprocess.Popen(host.command(["bash", "-c", command]), env=environment, stdout=log, stderr=log)
+            )
+
+        for _ in range(len(commands) - later):
+            start()
+        yield network, agents, start
     for agent in agents:
         agent.wait()
 
@@ -64,7 +73,7 @@ def alone(*arguments):
 
 
 def test_two_hosts_of_two_processes_gossip_between_nodes():
-    with launched(documented("torchrun")) as (_, agents):
+    with launched(documented("torchrun")) as (_, agents, _):
         await_that(lambda: all(agent.poll() == 0 for agent in agents), agents)
     assert starts(4)[0] == 0
     expected = saved(alone("--workers", 4, "--group-size", 2))["state_dict"]
@@ -72,7 +81,7 @@ def test_two_hosts_of_two_processes_gossip_between_nodes():
 
 
 def test_after_the_loss_of_a_host_the_other_two_end_at_the_unbroken_runs_weights():
-    with launched(documented("Losing a host")) as (network, agents):
+    with launched(documented("Losing a host")) as (network, agents, _):
         await_that(lambda: starts(3) and Path("runs/elastic/last.ckpt").exists(), agents)
         earlier = len(starts(2))  # a host that comes late finds the others started
         network[2].kill()
@@ -85,3 +94,35 @@ def test_after_the_loss_of_a_host_the_other_two_end_at_the_unbroken_runs_weights
     assert 0 < starts(2)[-1] < saved(final)["global_step"]
     torch.testing.assert_close(load_workers(final), load_workers(expected), rtol=0, atol=0)
     torch.testing.assert_close(saved(final)["state_dict"], saved(expected)["state_dict"], rtol=0, atol=0)
+
+
+def test_the_middle_host_is_lost_and_a_new_one_with_an_empty_disk_joins():
+    """With `-s` it prints the seconds lost and the final losses."""
+
+    def begun(workers):
+        return [int(step) for step in re.findall(rf"Training from step (\d+) with {workers} workers", log())]
+
+    flags = ["--steps", "2000", "--width", "32", "--layers", "1"]
+    commands = [" ".join([command, *flags]) for command in documented("Hosts that come and go")]
+    with launched(commands, later=1) as (network, agents, start):
+        await_that(lambda: begun(3) and all(Path(f"disk{number}/last.ckpt").exists() for number in (1, 2, 3)), agents)
+        two, three = len(begun(2)), len(begun(3))  # a host that comes late finds the others started
+        network[1].kill()
+        killed = time.monotonic()
+        await_that(lambda: len(begun(2)) > two, agents[::2])
+        print(f"Training again {time.monotonic() - killed:.1f} s after the kill, from step {begun(2)[-1]}")
+        start()
+        staying = [agents[0], *agents[2:]]
+        await_that(lambda: len(begun(3)) > three, staying)
+        paused = time.time() - Path("disk1/last.ckpt").stat().st_mtime
+        print(f"Training again {paused:.1f} s after the save for the newcomer, from step {begun(3)[-1]}")
+        await_that(lambda: all(agent.poll() == 0 for agent in staying), staying)
+
+    assert 0 < begun(2)[-1] < begun(3)[-1]
+    assert "worker 1 is lost. Worker 2 is now worker 1" in log() and "shared model is the start for worker 2" in log()
+    assert saved("disk4/last.ckpt")["global_step"] == 2000
+    main = runpy.run_path(str(ROOT / "examples/language_model.py"))["main"]
+    [unbroken] = run(1, lambda _: main([*flags, "--workers", "3"]))
+    loss = float(re.search(r"Loss on the held-out text: (\S+)", log())[1])
+    print(f"Final loss {loss:.3f}, and {unbroken:.3f} in the unbroken run")
+    assert loss == pytest.approx(unbroken, rel=0.1)

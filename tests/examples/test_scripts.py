@@ -5,6 +5,7 @@ import json
 import continual_multilabel
 import continual_permuted
 import federated_head
+import language_model
 import parle
 import pytest
 import quickstart
@@ -19,6 +20,15 @@ from tests.examples import files
 def test_the_quickstart_learns_the_digits(capsys):
     assert quickstart.main(["--epochs", "8", "--topology", "one-peer", "--workers", "5"]) > 0.9
     assert "Test accuracy of the consensus of 5 workers" in capsys.readouterr().out
+
+
+def test_the_language_model_learns_a_streamed_text_and_goes_on_where_it_stopped(tmp_path):
+    (tmp_path / "text").write_text("Grüße aus Köln. " * 4000, encoding="utf-8")
+    flags = ["--text", "text", "--workers", "2", "--period", "4", "--width", "16", "--layers", "1", "--steps", "50"]
+    loss = language_model.main(flags)
+    assert loss < 2.5
+    assert torch.load("runs/language_model/last.ckpt")["global_step"] == 40
+    assert language_model.main(flags) == loss
 
 
 def test_parle_and_its_rivals_learn_with_as_many_exchanges_as_their_periods_give():

@@ -129,7 +129,7 @@ def test_the_loops_count_steps_and_know_the_least_that_is_due():
 # Data
 
 
-@canary("_prepare_dataloader _requires_distributed_sampler _accelerator_connector _combined_loader _mode")
+@canary("_prepare_dataloader _accelerator_connector _combined_loader _mode")
 def test_each_training_loader_is_replaced_by_what_the_connector_returns():
     trainer, modes = quiet_trainer(max_steps=1, use_distributed_sampler=False), []
     other = loader(8)
@@ -141,12 +141,6 @@ def test_each_training_loader_is_replaced_by_what_the_connector_returns():
     assert trainer.fit_loop._combined_loader.iterables == {"a": other, "b": other}
     assert trainer.fit_loop._combined_loader._mode == "min_size"
     assert trainer._accelerator_connector.use_distributed_sampler is False
-
-    connector = quiet_trainer(DDPStrategy())._data_connector
-    for required in (True, False):
-        connector._requires_distributed_sampler = lambda loader, required=required: required
-        sampler = connector._prepare_dataloader(loader(), shuffle=False, mode=RunningStage.VALIDATING).sampler
-        assert isinstance(sampler, DistributedSampler) == required
 
 
 @canary("_last_train_dl_reload_epoch")

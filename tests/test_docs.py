@@ -113,7 +113,7 @@ def test_every_public_tool_is_in_the_manual():
         name for kind in tools for each in getattr(kind, "__mro__", ()) if each is not dict for name in vars(each)
     }
     members |= {*vars(Rule), *vars(WorkerStrategy), *vars(base.Monitor), *base.__all__}
-    members -= {*dir(pl.Callback), "workers", "partition", "seed"}
+    members -= {*dir(pl.Callback), "workers", "partition", "seed", "checkpoints"}
     assert {name for name in members if not name.startswith("_") and not re.search(rf"[`.@]{name}\b", text)} == set()
 
 

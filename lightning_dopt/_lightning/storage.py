@@ -154,9 +154,10 @@ class Storage(Processes):
             return "was not written: the run failed before it had taken up its checkpoint."
         if self._transport.isolated and files.exists(path):
             return "was kept as it is: after a failure, process 0 has only its own workers to save."
-        for_failures = [c.ckpt_path for c in hooks.callbacks_of(self._trainer) if isinstance(c, OnExceptionCheckpoint)]
-        if self._broken_off and self._trainer.interrupted and path not in for_failures and files.exists(path):
-            return "was kept as it is: the run failed in mid-step, so this save would be inexact."
+        if self._broken_off and self._trainer.interrupted and files.exists(path):
+            callbacks = hooks.callbacks_of(self._trainer)
+            if not any(isinstance(each, OnExceptionCheckpoint) and each.ckpt_path == path for each in callbacks):
+                return "was kept as it is: the run failed in mid-step, so this save would be inexact."
         return None
 
     def _prepare_folder(self, path: str) -> None:

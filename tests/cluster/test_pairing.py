@@ -78,19 +78,19 @@ def test_gradient_buckets_pair_up_while_an_exchange_between_groups_is_in_flight(
     check(4, cases, Wide, steps=4)
 
 
-def test_a_save_sends_the_workers_one_at_a_time():
-    def largest_message(rank):
+def test_a_save_sends_the_workers_in_parcels_smaller_than_a_model():
+    def messages(rank):
         trainer = trainer_for(dopt.LocalSGD(period=4, workers=12), max_steps=2)
         model = Classifier(width=2000)
         with as_under_nccl():
             trainer.fit(model)
             with recording() as record:
                 trainer.save_checkpoint("all.ckpt")
-        return max(call.nbytes for call in record.calls), sum(tensor.nbytes for tensor in model.state_dict().values())
+        return [call.nbytes for call in record.calls], sum(tensor.nbytes for tensor in model.state_dict().values())
 
-    # A worker is its weights and their momentum, and the other process has six.
-    largest, model_bytes = run(2, largest_message)[0]
-    assert model_bytes / 2 < largest < 3 * model_bytes
+    # The other process has six workers, each with its weights and their momentum.
+    sizes, model_bytes = run(2, messages)[0]
+    assert max(sizes) < model_bytes / 2 < 10 * model_bytes < sum(sizes)
     assert len(dopt.load_workers("all.ckpt")) == 12
 
 

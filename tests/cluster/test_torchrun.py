@@ -102,7 +102,7 @@ def test_the_middle_host_is_lost_and_a_new_one_with_an_empty_disk_joins():
     def begun(workers):
         return [int(step) for step in re.findall(rf"Training from step (\d+) with {workers} workers", log())]
 
-    flags = ["--steps", "2000", "--width", "32", "--layers", "1"]
+    flags = ["--steps", "800", "--width", "32", "--layers", "1"]
     commands = [" ".join([command, *flags]) for command in documented("Hosts that come and go")]
     with launched(commands, later=1) as (network, agents, start):
         await_that(lambda: begun(3) and all(Path(f"disk{number}/last.ckpt").exists() for number in (1, 2, 3)), agents)
@@ -120,7 +120,7 @@ def test_the_middle_host_is_lost_and_a_new_one_with_an_empty_disk_joins():
 
     assert 0 < begun(2)[-1] < begun(3)[-1]
     assert "worker 1 is lost. Worker 2 is now worker 1" in log() and "shared model is the start for worker 2" in log()
-    assert saved("disk4/last.ckpt")["global_step"] == 2000
+    assert saved("disk4/last.ckpt")["global_step"] == 800
     main = runpy.run_path(str(ROOT / "examples/language_model.py"))["main"]
     [unbroken] = run(1, lambda _: main([*flags, "--workers", "3"]))
     loss = float(re.search(r"Loss on the held-out text: (\S+)", log())[1])

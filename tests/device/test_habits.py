@@ -84,13 +84,12 @@ def test_a_callback_that_moves_a_frozen_teacher_at_every_step_costs_no_sync():
             self.syncs = standin.meter.syncs.total() if trainer.global_step > 4 else standin.meter.reset()
 
     def train(run):
-        return run(
-            Taught(None, False), dopt.AllReduceSGD(workers=2), max_steps=10, callbacks=[follow := Follow()]
-        ), follow
+        follow = Follow()
+        return run(Taught(None, False), dopt.AllReduceSGD(workers=2), max_steps=10, callbacks=[follow]), follow.syncs
 
-    [(state, follow)] = on_standin(1, lambda: train(fit_there))
+    [(state, syncs)] = on_standin(1, lambda: train(fit_there))
     assert_same(state, train(trained)[0], 1e-12)
-    assert follow.syncs == 0
+    assert syncs == 0
 
 
 def test_a_late_write_that_nothing_on_the_host_can_see_is_named():

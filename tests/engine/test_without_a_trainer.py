@@ -106,7 +106,7 @@ def train(processes, group_size, steps, saved=None):
         run.train(turns, ends_step=True, ends_epoch=last)
         run.end_batch(turns, ends_step=True, ends_epoch=last)
     run.view.show()
-    saved = saving.keep(run).gather(transport)
+    saved = saving.keep(run).collect(transport, local=False)
     run.close()
     return calls.module.state_dict(), saved
 
@@ -123,7 +123,7 @@ def test_a_rule_trains_and_resumes_on_another_layout_with_an_exchange_in_flight(
         sent, statistics = [replica.x for replica in replicas], sent_statistics(replicas)
 
     (_, saved), *_ = everywhere(processes, lambda: train(processes, group_size, 3))
-    for consensus, _ in everywhere(3, lambda: train(3, group_size, 7, saved)):
+    for consensus, _ in everywhere(3, lambda: train(3, group_size, 7, saved | {"fresh": []})):
         assert_same(dict(consensus), outcome_of(replicas).consensus)
 
 

@@ -41,7 +41,7 @@ class _Room(pickle.Unpickler):
 
 def _parcels(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """The tensors' bytes, in runs of a small part of them all. Under NCCL each passes through the device."""
-    width = min(max(sum(tensor.nbytes for tensor in tensors) // 64, 2**16), 2**24)
+    width = min(max(sum(tensor.nbytes for tensor in tensors) // 256, 2**16), 2**24)
     parcel, room = list[Tensor](), width
     for tensor in (each for each in tensors if each.numel()):
         rest = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

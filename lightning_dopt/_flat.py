@@ -36,7 +36,9 @@ class Entry(NamedTuple):
         return torch.empty_strided(self.shape, self.stride, device="meta").is_contiguous()
 
     def shaped(self, flat: Tensor) -> Tensor:
-        return (flat.view(self.dtype) if self.dtype.is_complex else flat).as_strided(self.shape, self.stride)
+        """``flat`` may have a row for each of several workers."""
+        flat = flat.view(self.dtype) if self.dtype.is_complex else flat
+        return flat.as_strided((*flat.shape[:-1], *self.shape), (*flat.stride()[:-1], *self.stride))
 
 
 class Schema:

@@ -27,6 +27,11 @@ class Vector:
         named: The entries by name.
     """
 
+    _stack: "Vector"
+    """For a worker's vector: that of all of the process's workers, whose entries have ``_rows``."""
+    _row: int
+    _rows = False
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.parts: dict[torch.dtype, Tensor] = {}
         """In flat storage, the one tensor of each dtype that the entries are views of. Otherwise it is empty."""
@@ -66,7 +71,7 @@ class Vector:
         return list(self.parts.values()) or self.views
 
     def _run_of(self, entry: Entry) -> Tensor:
-        return self.parts[entry.part][entry.start : entry.stop]
+        return self.parts[entry.part][..., entry.start : entry.stop]
 
     def _operands(self, other: "Vector") -> Iterator[tuple[Tensor, Tensor]]:
         """As :meth:`_pairs`, with what lies on another device brought here a chunk at a time."""
@@ -74,7 +79,7 @@ class Vector:
             if mine.device == theirs.device:
                 yield mine, theirs
                 continue
-            mine, theirs = torch.atleast_1d(mine, theirs)
+            mine, theirs = torch.atleast_1d(mine, theirs.expand_as(mine))
             rows = max(1, chunk_width(mine.device, sum(self.schema.sizes.values())) // max(1, mine[:1].numel()))
             yield from ((a, b.to(a.device)) for a, b in zip(mine.split(rows), theirs.split(rows), strict=True))
 
@@ -87,7 +92,7 @@ class Vector:
 
     def _entries_of(self, other: "Vector") -> list[Tensor]:
         for name, tensor in self.named.items():
-            if name not in other.named or other.named[name].shape != tensor.shape:
+            if name not in other.named or other.named[name].shape not in (tensor.shape, tensor.shape[self._rows :]):
                 raise ValueError(
                     f"The second vector has no entry {name!r} of shape {tuple(tensor.shape)}. Take a `part` of the"
                     " first. If the model has changed since the second was made, declare it as state, which follows."
@@ -103,7 +108,13 @@ class Vector:
     def part(self, patterns: str | Iterable[str]) -> "Vector":
         """The entries whose names match any of the glob patterns. They are not copied."""
         patterns = arguments.patterns("patterns", patterns)
-        return Vector({name: tensor for name, tensor in self.named.items() if arguments.matches(name, patterns)})
+        return self.only(name for name in self.named if arguments.matches(name, patterns))
+
+    def only(self, names: Iterable[str]) -> "Vector":
+        """The entries with exactly these names. They are not copied."""
+        vector = Vector({name: self.named[name] for name in names})
+        vector._rows = self._rows
+        return vector
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Vector":
         """A new vector with ``function`` of each entry, which must keep its shape."""

@@ -90,7 +90,7 @@ class Health:
         names = [worker.index for worker in self._population.workers]
         if (first := self._roster.workers()[0]).weights is not self._population.replicas[0].weights:
             names = [first.index]  # between rounds the module holds the server's model
-        pairs = zip(names, sound, self._since.tolist(), strict=True)
+        pairs = zip(names, sound, self._since.tolist(), strict=False)
         return {name: min(since, self._position.step + 1) for name, fine, since in pairs if not fine}
 
     def refuse(self, everyones: list[Suspects]) -> None:

@@ -1,6 +1,6 @@
 """What the engine asks of the training loop that it runs in. The adapter to Lightning provides it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -31,6 +31,11 @@ class Progress:
     def completes(self, epochs: int | None) -> bool:
         """At the end of an epoch: whether it completes a run of that many."""
         return epochs is not None and self.last_batch and (self.epoch + 1) % epochs == 0
+
+
+def loss_in(output: Any) -> Any:
+    """In what a training step has returned."""
+    return output.get("loss") if isinstance(output, Mapping) else output
 
 
 class Host(Protocol):
@@ -76,6 +81,9 @@ class Calls(Host, Protocol):
 
     def accumulation(self) -> int:
         """The batches of a step."""
+
+    def is_unwatched(self) -> bool:
+        """Whether a plain backward pass and a plain step of the optimizer are all that follows ``training_step``."""
 
     def to_device(self, batch: Any) -> Any: ...
 

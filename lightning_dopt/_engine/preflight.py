@@ -13,7 +13,7 @@ from lightning_dopt import _plain, arguments
 from lightning_dopt._engine.budget import Budget, free_memory
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.layout import Layout
-from lightning_dopt._engine.rule import Rule, has_one_model, layout_at
+from lightning_dopt._engine.rule import Rule, at_once, has_one_model, layout_at
 
 _MAY_DIFFER = ("seed", "cluster_environment", "timeout", "start_method", "process_group_backend")
 
@@ -165,7 +165,7 @@ def budget_for(
     workers = len(held.local)
     available = free_memory(device) / (processes_per_host if device.type == "cpu" else 1) + weights
     budget = Budget(workers, math.ceil(workers / held.group_size), available, device)
-    gradients = weights if rule.runs_backward else 0
+    gradients = weights * min(workers, at_once(rule) or 1) if rule.runs_backward else 0
     consensus = 0 if has_one_model(rule) else weights
     budget.claim(weights + states, workers * (buffers + (weights if keeps_gradients else 0)) + gradients + consensus)
     return budget

@@ -23,6 +23,7 @@ class Rule:
     compression: Any = None
     group_size: int | str = 1
     checkpoints: str = "gathered"
+    vectorize: bool | int = False
 
     synchronous_steps: float = 0
     """For this many steps all workers share one set of weights, and average their gradients. It may be ``math.inf``."""
@@ -34,6 +35,8 @@ class Rule:
     """False if the rule is of use with one worker, so that no warning is due."""
     epoch_fraction: float | None = None
     """If set, batches keep their members, an epoch has this share of its steps, and ``choose_batches`` fills it."""
+    workers_per_round: int | None = None
+    """In a federated rule: the size of a cohort, if it is known and is not all. ``vectorize`` makes room for that many."""
     server_data: Any = None
     """In a federated rule: the part of the training set that is withheld for ``world.clients.train_server``."""
 
@@ -107,14 +110,20 @@ def has_one_model(rule: Rule) -> bool:
     return math.isinf(rule.synchronous_steps)
 
 
+def at_once(rule: Rule) -> int:
+    """The most steps that ``vectorize`` runs as one, or 0 without it."""
+    return 2**31 if rule.vectorize is True else int(rule.vectorize)
+
+
 def has_shared_model(rule: Rule) -> bool:
     return rule.is_federated or type(rule).shared_model is not Rule.shared_model
 
 
 def layout_at(rule: Rule, layout: Layout, step: float) -> Layout:
     """The workers that are held in memory, and who shares weights, after ``step`` steps."""
-    if rule.is_federated:  # a process holds one client at a time
-        return Layout(layout.processes, layout.processes, layout.rank)
+    if rule.is_federated:  # a process holds only the clients that it trains at once
+        seats = min(at_once(rule) or 1, math.ceil((rule.workers_per_round or layout.workers) / layout.processes))
+        return Layout(seats * layout.processes, layout.processes, layout.rank)
     return (
         replace(layout, group_size=layout.workers) if step < rule.synchronous_steps or has_one_model(rule) else layout
     )

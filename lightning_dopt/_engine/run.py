@@ -17,6 +17,7 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.feed import Feed, Loaders
 from lightning_dopt._engine.data.plans import Row
 from lightning_dopt._engine.data.rounds import Round, RoundSource
+from lightning_dopt._engine.data.tensors import StackedRow
 from lightning_dopt._engine.exchanges.handle import Handles
 from lightning_dopt._engine.exchanges.scope import Listener, Scopes
 from lightning_dopt._engine.health import Health
@@ -25,14 +26,15 @@ from lightning_dopt._engine.layout import Layout
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.preflight import arguments_of
 from lightning_dopt._engine.replay import Replay
-from lightning_dopt._engine.rule import Rule, has_one_model, layout_at
+from lightning_dopt._engine.rule import Rule, at_once, has_one_model, layout_at
 from lightning_dopt._engine.steps.batch import Batch
 from lightning_dopt._engine.steps.federation import Federation
 from lightning_dopt._engine.steps.forward import Forward
-from lightning_dopt._engine.steps.gradients import Gradients
+from lightning_dopt._engine.steps.gradients import Gradients, Named
 from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.steps.updates import EndEpoch, Updates
+from lightning_dopt._engine.vectorized.bunches import Bunches
 from lightning_dopt._engine.view import Shown, View
 from lightning_dopt._engine.workers import carryover
 from lightning_dopt._engine.workers.late_buffers import LateBuffers, warn_of_frozen_statistics
@@ -40,6 +42,7 @@ from lightning_dopt._engine.workers.optimizers import Optimizers, loss_scale
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.roster import Residents, Roster
+from lightning_dopt._engine.workers.state import WorkerState
 from lightning_dopt._seeds import Seeds
 from lightning_dopt.vector import Vector
 
@@ -117,8 +120,9 @@ class Run:
         if gradients.codec is not None:
             around.budget.claim(shared=1.25 * len(population.workers) * population.weights.schema.nbytes)
         self.groups = Groups(population, self.turns, calls, self.scopes, gradients, self.seeds)
-        self._updates = Updates(population, self.turns, self.groups, calls)
-        self._forward = Forward(population, self.turns, self.groups, calls)
+        self._adjusts = getattr(rule.adjust_gradients, "__func__", None) is not Rule.adjust_gradients
+        self._updates = Updates(population, self.turns, self.groups, calls, self._new_bunches())
+        self._forward = Forward(population, self.turns, self.groups, calls, at_once(rule))
 
         self.federation = self._new_federation() if rule.is_federated else None
         self.roster: Roster = self.federation or Residents(population, self.transport, setting.fresh_states)
@@ -130,7 +134,6 @@ class Run:
         self.optimizers: dict[str, OuterOptimizer] = {}
         self.replay: Replay | None = None
         self.exact = True
-        self._adjusts = getattr(rule.adjust_gradients, "__func__", None) is not Rule.adjust_gradients
 
     @torch.no_grad()
     def _new_population(self, around: Surroundings, saved: dict[str, Any] | None) -> Population:
@@ -147,8 +150,14 @@ class Run:
             outsiders=around.outsiders,
             loose=has_one_model(self.rule),
             takes_turns=self.rule.is_federated or len(layout.local) > 1,
+            vectorized=bool(self.rule.vectorize),
             warn=self._warn_once,
         )
+
+    def _new_bunches(self) -> Bunches | None:
+        adjust = self._adjust if self._adjusts else None
+        parts = self.population, self.turns, self.calls, self.seeds
+        return Bunches(*parts, at_once(self.rule), adjust) if self.rule.vectorize else None
 
     def _warn_once(self, message: str) -> None:
         """Of something that only this process may have met."""
@@ -216,12 +225,11 @@ class Run:
             with torch.no_grad():
                 population.regroup(size)
             self._connect()
-        pairs = zip(population.workers, row, strict=True)
+        pairs = zip(population.workers, row, strict=self.federation is None)
         turns = [Turn(worker, batch, position.batch, (position.batches, worker.index)) for worker, batch in pairs]
         if self.federation is None:  # a round moves its batches as their clients come up
             with population.stepping() if self.calls.has_transfer_hook else nullcontext():
-                for turn in turns:
-                    self.turns.transfer(turn)
+                self.turns.transfer(turns, row.whole if isinstance(row, StackedRow) else None)
             self.turns.current = None
         return turns
 
@@ -249,13 +257,16 @@ class Run:
             self.turns.current = None
 
     def adjust_gradients(self, optimizer: Optimizer) -> None:
+        """Those of the active worker, in the module."""
         if self._adjusts:
-            population = self.population
-            worker = population.active.replica.as_worker() if self.federation is None else self.federation.active()
-            with torch.no_grad():
-                population.reclaim()
-                scale = loss_scale(self.calls.scaler_holder, population.device, optimizer)
-                self.rule.adjust_gradients(worker, Gradients(population.weights, optimizer, scale))
+            self.population.reclaim()
+            self._adjust(self.population.active, optimizer, None)
+
+    @torch.no_grad()
+    def _adjust(self, state: WorkerState, optimizer: Optimizer, named: Callable[[], Named] | None) -> None:
+        worker = state.replica.as_worker() if self.federation is None else self.federation.worker_in(state)
+        scale = loss_scale(self.calls.scaler_holder, self.population.device, optimizer)
+        self.rule.adjust_gradients(worker, Gradients(self.population.weights, optimizer, scale, named))
 
     def end_batch(self, turns: list[Turn], ends_step: bool, ends_epoch: bool) -> None:
         """The module's hook for every worker, which follows the schedulers, and then the count."""

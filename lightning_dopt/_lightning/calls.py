@@ -59,6 +59,9 @@ class LightningCalls(TrainerHost):
     def accumulation(self) -> int:
         return self._trainer.accumulate_grad_batches
 
+    def is_unwatched(self) -> bool:
+        return False
+
     def start_batch(self, batch: Any, index: int) -> bool:
         return hooks.call_module(self._trainer, "on_train_batch_start", batch, index) != -1
 
@@ -115,6 +118,10 @@ class DirectCalls(LightningCalls):
     def __init__(self, trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]) -> None:
         super().__init__(trainer)
         self._device, self._adjust_gradients = trainer.strategy.root_device, adjust_gradients
+
+    @override
+    def is_unwatched(self) -> bool:
+        return not (self._trainer.gradient_clip_val or self._loop.automatic_optimization._skip_backward)
 
     @override
     def to_device(self, batch: Any) -> Any:

@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_dopt import _seeds
-from lightning_dopt._engine.host import Progress
-from lightning_dopt._engine.steps.forward import loss_in
+from lightning_dopt._engine.host import Progress, loss_in
 from lightning_dopt._lightning import hooks
 from lightning_dopt._parent import ReturnsToParent, UpdateForParent
 from lightning_dopt._patching import nothing, patched

@@ -71,17 +71,19 @@ class Logs:
         entry = self._entries.get((fx, name))
         if entry is None:
             entry = self._entries[fx, name] = _Entry(options, is_metric=not isinstance(value, Tensor))
-        turn = self._turns.current
-        key, batch = (turn.key, turn.batch) if turn else ((), None)
-        if entry.is_metric:
-            value = value._forward_cache
-        value = self._turns.kept(value)
+        turns, rows = self._turns.together or [self._turns.current], self._turns.logged_rows
+        value = value._forward_cache if entry.is_metric else value
+        if isinstance(value, Tensor) and isinstance(rows, Tensor):
+            values = rows.detach().to(value.dtype).reshape(len(turns), *value.shape).clone().unbind()
+        else:
+            values = (self._turns.kept(value),) * len(turns)
         if options["on_epoch"] and not entry.is_metric:
+            batch = turns[0] and turns[0].batch
             if batch_size is None:
                 batch_size = 1 if batch is None or entry.reduction() is not torch.mean else extract_batch_size(batch)
-            entry.weighted.append((value, batch_size))
+            entry.weighted += [(each, batch_size) for each in values]
         if isinstance(value, Tensor):
-            entry.latest[key] = value
+            entry.latest.update(zip([turn.key if turn else () for turn in turns], values, strict=True))
 
     @contextmanager
     def recording(self, everywhere: bool = False) -> Iterator[None]:

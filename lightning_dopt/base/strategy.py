@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Annotated, Any
 
+import numpy as np
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_dopt import arguments
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.rule import has_one_model
 from lightning_dopt._engine.run import Run
+from lightning_dopt._engine.vectorized.refusals import refusal
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._lightning.strategy import Adapter
 from lightning_dopt.arguments import CountOrZero, Size, declared, one_of
@@ -25,6 +27,10 @@ def _group_size(name: str, value: Any) -> int | str:
     return arguments.choice(name, value, ["node"]) if is_word else arguments.count(name, value)
 
 
+def _vectorize(name: str, value: Any) -> bool | int:
+    return bool(value) if isinstance(value, bool | np.bool_) else arguments.count(name, value)
+
+
 @declared
 class WorkerStrategy(Adapter):
     """Workers that train apart. Subclass it, and write a rule with the tools of :attr:`world`.
@@ -37,6 +43,8 @@ class WorkerStrategy(Adapter):
             ``Codec``, such as ``TopK(1 / 32)``.
         group_size: This many consecutive workers share weights and average gradients; or ``"node"``.
         seed: The root of all the workers' random streams. ``None`` takes Lightning's global seed, else torch's.
+        vectorize: Run a process's workers as one batched step, which is faster for small models. A number batches that
+            many at a time.
         checkpoints: With ``"gathered"``, process 0 writes one file with all workers. With ``"local"``, each host writes
             its own workers, and no worker's state crosses the link.
         start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. By default popen; fork in a notebook.
@@ -50,6 +58,7 @@ class WorkerStrategy(Adapter):
     compression: Compression = None
     group_size: Annotated[int | str, _group_size] = 1
     seed: CountOrZero | None = None
+    vectorize: Annotated[bool | int, _vectorize] = False
     checkpoints: Annotated[str, one_of("gathered", "local")] = "gathered"
 
     def __init__(
@@ -87,7 +96,12 @@ class WorkerStrategy(Adapter):
     @property
     def current_worker(self) -> int:
         """The worker whose step is running. Between steps, this process's first."""
-        return self._current_run().population.active.index
+        run = self._current_run()
+        if run.turns.together is not None:
+            raise refusal(
+                "the step reads `current_worker`", "Read it in a batch hook, and put what it gives in a tensor"
+            )
+        return (run.turns.current.worker if run.turns.current else run.population.active).index
 
     def exchange(self) -> AbstractContextManager[None]:
         """Short for ``world.exchange()``."""

@@ -29,7 +29,7 @@ from lightning_dopt._engine.steps.masks import gradient_hooks
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.sandbox import rehearsal
 from lightning_dopt._engine.workers.state import PerWorker, Worker
-from lightning_dopt._engine.workers.stores import Kind
+from lightning_dopt._engine.workers.stores import Kind, stack_behind
 from lightning_dopt._plain import CPU, decode
 from lightning_dopt._seeds import Stream
 from lightning_dopt.base.clients import Clients
@@ -70,6 +70,15 @@ class World:
     def workers(self) -> list[Worker]:
         """This process's workers, a group counting as one. In a federated rule it is the server alone."""
         return self._run.roster.workers()
+
+    def each(self, *lists: Sequence[Vector]) -> Iterator[tuple[Vector, ...]]:
+        """As ``zip`` over lists with a vector for each worker, for the methods that work in place.
+
+        Under ``vectorize`` it may give only one tuple, whose vectors stand for all workers at once.
+        """
+        stacks = [stack_behind(vectors) for vectors in lists] if self._run.population.vectorized else [None]
+        fits = all(stack and stack.schema.device == self._run.population.device for stack in stacks)
+        return iter([tuple(stacks)]) if fits else zip(*lists, strict=True)  # type: ignore[arg-type]
 
     @property
     def size(self) -> int:

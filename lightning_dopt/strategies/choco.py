@@ -91,6 +91,6 @@ class ChocoSGD(WorkerStrategy):
     @override
     def after_step(self, step: int) -> None:
         self._mixing.add_to(self._pulls)
-        for worker in self.world.workers:
-            worker.weights.add_(self._pulls[worker], alpha=self.gamma)
+        for weights, pull in self.world.each([worker.weights for worker in self.world.workers], self._pulls):
+            weights.add_(pull, alpha=self.gamma)
         self.world.end_exchange()

@@ -80,7 +80,7 @@ class LocalSGD(WorkerStrategy):
         return self._plan.names[fragment] + (list(worker.buffers.named) if fragment == len(self._only) - 1 else [])
 
     def _part(self, vector: Vector, fragment: int) -> Vector:
-        return Vector({name: vector.named[name] for name in self._plan.names[fragment]}) if self._plan else vector
+        return vector.only(self._plan.names[fragment]) if self._plan else vector
 
     def _delayed(self) -> int | None:
         """The fragment whose exchange is running behind the steps."""
@@ -99,11 +99,12 @@ class LocalSGD(WorkerStrategy):
 
     def _start_round(self, fragment: int, due: int) -> None:
         self.world.begin_exchange(only=self._only[fragment])
-        self._changes[fragment].start([worker.weights for worker in self.world.workers], origin=self._global)
+        weights = [worker.weights for worker in self.world.workers]
+        self._changes[fragment].start(weights, origin=self._global)
         self._round.due, self._round.stepped = due, False
-        for worker, sent in zip(self.world.workers, self._sent or (), strict=False):
+        for x, sent in self.world.each(weights, self._sent) if self._sent else ():
             # The other fragments have no correction on its way, as if they had sent c.
-            self._part(sent.copy_(self._global) if self._plan else sent, fragment).copy_(worker.weights)
+            self._part(sent.copy_(self._global) if self._plan else sent, fragment).copy_(x)
 
     def _step_global(self, fragment: int) -> None:
         """Once a round: at its end, or earlier if somebody looks at the model."""
@@ -116,12 +117,12 @@ class LocalSGD(WorkerStrategy):
     def _finish_round(self, fragment: int) -> None:
         self._step_global(fragment)
         self._changes[fragment].wait()
-        for worker in self.world.workers:
-            weights = self._part(worker.weights, fragment)
+        weights = [worker.weights for worker in self.world.workers]
+        for x, sent in self.world.each(weights, self._sent or weights):
             if self._sent is None:
-                weights.copy_(self._global)
+                self._part(x, fragment).copy_(self._global)
             else:
-                weights.sub_(self._part(self._sent[worker], fragment).sub_(self._global))
+                self._part(x, fragment).sub_(self._part(sent, fragment).sub_(self._global))
         self._round.due = None
         self.world.end_exchange(only=self._only[fragment])
 

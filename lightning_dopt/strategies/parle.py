@@ -80,12 +80,12 @@ class Parle(WorkerStrategy):
     @override
     def after_step(self, step: int) -> None:
         live = [worker.weights for worker in self.world.workers]
-        for y, z in zip(live, self._running_means, strict=True):
+        for y, z in self.world.each(live, self._running_means):
             z.lerp_(y, 1 - self.averaging)
         if step % self.period:
             return
         _, rho = self._gamma_and_rho()
-        for y, z in zip(live, self._running_means, strict=True):
+        for y, z in self.world.each(live, self._running_means):
             y.copy_(z)  # so that callbacks see, and edit, what travels
         with self.world.exchange():
             self._mean_z.add_(self._change.start(live, origin=self._mean_z).wait())
@@ -93,7 +93,7 @@ class Parle(WorkerStrategy):
                 d = self._direction.copy_(a).sub_(self._mean_z).mul_(rho).sub_(y.sub_(a))
                 m.mul_(self.outer_momentum).add_(d)
                 self._descend(y.copy_(a), d.add_(m, alpha=self.outer_momentum))
-        for y, a, z in zip(live, self._anchors, self._running_means, strict=True):
+        for y, a, z in self.world.each(live, self._anchors, self._running_means):
             a.copy_(y)
             z.copy_(y)
 

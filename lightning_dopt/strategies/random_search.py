@@ -58,6 +58,8 @@ class RandomSearch(WorkerStrategy):
         super().__init__(**common)
         if self.in_place and self.keep_best:
             raise ValueError("`keep_best` needs a copy of the weights, and `in_place` keeps none. Choose one.")
+        if self.in_place and self.vectorize:
+            raise ValueError("`vectorize` needs the weights once for each pass, and `in_place` keeps none. Choose one.")
         self._check_top(self.workers)
         self.epoch_fraction = self.prioritize or (1.0 if self.keep_best else None)
 

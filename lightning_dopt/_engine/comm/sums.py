@@ -67,9 +67,14 @@ class Sum:
             total.zero_()
 
     def add(self, index: int, term: Tensor, origin: Tensor | None, share: float, compress: bool) -> None:
-        """Add ``share`` of ``term − origin`` to a total, a chunk at a time."""
+        """Add ``share`` of ``term − origin`` to a total, a chunk at a time. ``term`` may have several rows."""
         total, cast = self.totals[index], self._channel.cast if compress else None
         wide = widened(total.dtype)
+        if term.dim() > 1:
+            for chunk in chunks(len(total), max(1024, self._width // len(term))):
+                rows = term[:, chunk] if origin is None else term[:, chunk].to(wide) - origin[chunk]
+                total[chunk].add_(rows.sum(0, dtype=wide), alpha=share)
+            return
         if origin is None and cast is None and term.dtype == total.dtype == wide and term.device == total.device:
             total.add_(term, alpha=share)
             return

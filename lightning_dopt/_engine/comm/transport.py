@@ -29,7 +29,7 @@ def is_network_error(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or "gloo/" in str(error)
 
 
-def _is_our_own_fault(error: RuntimeError) -> bool:
+def is_device_error(error: RuntimeError) -> bool:
     """A full or failing device, which a call into the network may be the first to meet."""
     by_class = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
     return by_class or "out of memory" in str(error) or "can't allocate memory" in str(error)
@@ -139,7 +139,7 @@ class Transport:
         try:
             yield
         except RuntimeError as error:
-            if isinstance(error, PeerError) or _is_our_own_fault(error):
+            if isinstance(error, PeerError) or is_device_error(error):
                 raise
             raise self.failure(error, () if peer is None else [peer]) from error
 

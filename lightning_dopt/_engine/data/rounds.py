@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from lightning_dopt._engine.data.fetching import Ticket
 from lightning_dopt._engine.data.plans import Row, ShardPlan
 from lightning_dopt._engine.data.shards import shards_without
 from lightning_dopt._engine.data.sources import Context, IndexedSource, shard_plan
+from lightning_dopt._engine.data.tensors import Tensors
 from lightning_dopt._seeds import Stream, derive, numpy_generator
 
 
@@ -25,6 +26,14 @@ class Round:
     starts: Mapping[int, int]
     """The batches that each client has taken before."""
     number: int
+    seats: int = 1
+    """The clients that a process trains side by side."""
+
+    def sittings(self, rank: int) -> list[dict[int, int]]:
+        """The clients that train together in that process, with their batches. In each, the longest job is first."""
+        own = [client for client in self.steps if self.places[client] == rank]
+        runs = (own[start : start + self.seats] for start in range(0, len(own), self.seats))
+        return [{client: self.steps[client] for client in sorted(run, key=lambda k: -self.steps[k])} for run in runs]
 
 
 def spread(loads: Mapping[int, int], homes: Mapping[int, int], processes: int) -> dict[int, int]:
@@ -74,23 +83,24 @@ class RoundSource(IndexedSource):
 
     def _tickets(self, plan: Round) -> Iterator[Ticket]:
         layout = self.context.layout
-        jobs = [
-            (client, islice(self.plan.batches(client, plan.starts.get(client, 0)), steps))
-            for client, steps in plan.steps.items()
-            if plan.places[client] == layout.rank
+        sittings = [
+            {k: islice(self.plan.batches(k, plan.starts.get(k, 0)), steps) for k, steps in sitting.items()}
+            for sitting in plan.sittings(layout.rank)
         ]
         if self._server_plan is not None and layout.rank == 0:
             batches = self._server_plan.batches(0, plan.number * self.server_steps)
-            jobs.insert(0, (layout.workers, islice(batches, self.server_steps)))
-        for worker, job in jobs:
-            for index, batch in enumerate(job):
-                yield Ticket(derive(self.context.seed, Stream.FETCH, plan.number, worker, index), batch)
+            sittings.insert(0, {layout.workers: islice(batches, self.server_steps)})
+        for jobs in sittings:
+            for index, row in enumerate(zip_longest(*jobs.values())):
+                for worker, batch in ((k, batch) for k, batch in zip(jobs, row, strict=True) if batch is not None):
+                    yield Ticket(derive(self.context.seed, Stream.FETCH, plan.number, worker, index), batch)
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
         self.warn_if_resized()
         self.round = self.next_round()
-        batches = self.fetcher.fetch(self._tickets(self.round))
+        tickets, tensors = self._tickets(self.round), Tensors.of(self.loader)
+        batches = self.fetcher.fetch(tickets) if tensors is None else (tensors.batch(each.indices) for each in tickets)
         first = list(islice(batches, 1))
         self.batches = chain(first, batches)
         yield first or [None]

@@ -22,8 +22,9 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data import plans
 from lightning_dopt._engine.data.fetching import Fetcher, Ticket
 from lightning_dopt._engine.data.plans import Batching, Plan, Row, length_of
+from lightning_dopt._engine.data.tensors import Tensors
 from lightning_dopt._engine.layout import Layout
-from lightning_dopt._seeds import Stream, derive, numpy_generator
+from lightning_dopt._seeds import Stream, derive, numpy_generator, seed_globals
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,19 @@ class IndexedSource(Source):
         self.warn_if_resized()
         workers = self.context.layout.local
         indices = islice(self.plan.rows(epoch, start, done), None if stop is None else max(0, stop - start))
+        if tensors := Tensors.of(self.loader):
+            return (self._row_from(tensors, row, step) for step, row in enumerate(indices, done))
         tickets = (
             Ticket(derive(self.context.seed, Stream.FETCH, step, worker), batch)
             for step, row in enumerate(indices, done)
             for worker, batch in zip(workers, row, strict=True)
         )
         return plans.dealt(self.fetcher.fetch(tickets), len(workers), range(len(workers)), 0)
+
+    def _row_from(self, tensors: Tensors, row: Row, step: int) -> Row:
+        # As after a loader's fetch, so that what callbacks draw next is the same after a resume.
+        seed_globals(derive(self.context.seed, Stream.FETCH, step, self.context.layout.local[-1]))
+        return tensors.row(row)
 
     def warn_if_resized(self) -> None:
         before, self._samples = self._samples, length_of(self.loader.dataset)

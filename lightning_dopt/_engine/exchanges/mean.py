@@ -1,9 +1,10 @@
 """The weighted mean of the workers' vectors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from typing_extensions import override
+from typing_extensions import Self, override
 
 from lightning_dopt._engine.budget import size_text
 from lightning_dopt._engine.comm.channel import Channel
@@ -14,6 +15,7 @@ from lightning_dopt._engine.exchanges.handle import floats_of, in_layout
 from lightning_dopt._engine.exchanges.relay import relay_buffers, relay_result
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.server import Unaveraged
+from lightning_dopt._engine.workers.stores import stack_behind, stacked
 from lightning_dopt._flat import Schema, widened
 from lightning_dopt.vector import Vector
 
@@ -106,6 +108,32 @@ class Mean(Collective[Vector]):
             self._rest = Unaveraged(population, self._selection.names(population))
 
     @override
+    def start(self, vectors: Sequence[Vector] | None = None, origin: Vector | None = None) -> Self:
+        """Send what was added, or else ``vector − origin`` for one vector for each of ``world.workers``."""
+        population, channel = self._population, self._channel
+        is_plain = channel.compression is None and channel.device == population.device and self._server is None
+        if vectors is None or not (population.vectorized and is_plain and population.layout.group_size == 1):
+            return super().start(vectors, origin)
+        self._check_count(vectors)
+        stack, (weights, buffers) = stack_behind(vectors), self._schemas
+        is_whole = buffers is population.buffers.schema or not buffers.entries
+        if stack is None or stack.schema is not weights or not is_whole or self._added:
+            return super().start(vectors, origin)
+        self._require_idle()
+        self._begin()
+        self._added = {replica.index for replica in population.replicas}
+        self._shares = dict.fromkeys(self._added, share := 1 / population.layout.groups)
+        self._kind = "change" if origin is not None else population.kind_of(vectors[0])
+        sent = Vector.flat(buffers)
+        if buffers.float_sizes:
+            rows = stacked(buffers, len(vectors))
+            self._sent_buffers = dict(zip(sorted(self._added), rows, strict=True))
+            sent = rows[0]._stack.copy_(population.workers[0].buffers._stack)
+        assert self._sum is not None
+        self._sum.add(stack, None if origin is None else in_layout(origin, weights), sent, share)
+        return super().start()
+
+    @override
     def _note(self, term: Term) -> None:
         if self._rest is not None:
             self._rest.add(term.worker, term.buffers, term.share)
@@ -165,6 +193,10 @@ class Mean(Collective[Vector]):
         if not schema.float_sizes or not self._terms:
             return
         owners = [self._server.worker] if self._server else [each.as_worker() for each in self._population.replicas]
+        if len(self._sent_buffers) == len(owners) and (sent := stack_behind(list(self._sent_buffers.values()))):
+            everyones = self._population.workers[0].buffers._stack
+            mix_buffers(everyones, sent, self._mean_buffers, self._shares[owners[0].index], self._terms)
+            return
         for owner in owners:
             now = in_layout(owner.buffers, schema)
             sent, share = self._sent_buffers.get(owner.index, now), self._shares.get(owner.index, 0.0)

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt._engine.budget import size_text
 from lightning_dopt._engine.comm.swaps import Swap
 from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of, pieces_of
+from lightning_dopt._engine.exchanges.mixing import Mixer, mix_rows, patterns_of
 from lightning_dopt._engine.exchanges.neighbours import Models, Neighbours
 from lightning_dopt._engine.exchanges.routes import Routes
-from lightning_dopt._flat import Schema, chunk_width, chunks, widened
+from lightning_dopt._engine.workers.stores import stack_behind
+from lightning_dopt._flat import Schema, chunk_width
 from lightning_dopt.vector import Vector
 
 
@@ -55,7 +56,7 @@ class PointToPoint(Neighbours):
         weights, buffers = self._schemas
         self._boxes = self._usual = _Boxes(self._channel.pieces(weights), buffers)
         self._packets: dict[int, list[list[Tensor]]] = {}
-        self._mixer = _Mixer(weights, buffers, len(self._population.replicas))
+        self._mixer = Mixer(weights, buffers, len(self._population.replicas))
 
     @override
     def _send(self, models: Models, again: bool = False) -> None:
@@ -69,7 +70,10 @@ class PointToPoint(Neighbours):
         outbox = boxes.pool("outbox", len(models))
         self._packets = dict(zip(models, outbox.fields, strict=False))
         first = self._population.replicas[0].index
-        for group, (weights, buffers) in models.items():
+        if stacks := None if again else self._stacks(models):
+            for whole, [column] in zip(stacks, outbox.columns, strict=True):
+                column.copy_(whole)
+        for group, (weights, buffers) in () if stacks else models.items():
             self._pack(group, weights, buffers, None if again or not self._copies else self._copies[group - first])
         inbox, used, receives = boxes.pool("inbox", sum(map(len, routes.receives.values()))), 0, {}
         for peer, groups in routes.receives.items():
@@ -77,6 +81,31 @@ class PointToPoint(Neighbours):
             receives[peer], used = inbox.message(used, len(groups)), used + len(groups)
         if boxes.nbytes:
             self._channel.start_swap(Swap(boxes.messages(outbox, next(iter(models), 0), routes), receives))
+
+    def _stacks(self, models: Models) -> list[Tensor] | None:
+        """All workers' rows for each piece, where working on them at once pays."""
+        population, boxes = self._population, self._boxes
+        # On a CPU a long row stays in the cache, and a stack of them does not.
+        pays = population.device.type != "cpu" or boxes.nbytes < 2**17
+        if not (population.vectorized and pays and population.layout.group_size == 1 and len(models) > 1):
+            return None
+        weights = stack_behind([vector for vector, _ in models.values()])
+        if weights is None or self._channel.codec is not None or self._copies is not None:
+            return None
+        buffers = population.workers[0].buffers._stack
+        return [weights.parts[p.part] for p in boxes.weights] + [buffers.parts[p.part] for p in boxes.buffers]
+
+    def _mix_stacks(self, stacks: list[Tensor], alpha: float) -> None:
+        routes, boxes, count = self._routes, self._boxes, len(stacks[0])
+        if routes.patterns is None:
+            rows = {group: row for row, group in enumerate(self._packets)}
+            routes.patterns = patterns_of(routes.takes, rows, count, self._population.device)
+        received = len(self._packets) - count
+        for index, whole in enumerate(stacks):
+            sent = [boxes.pool("outbox", count).columns[index][0]]
+            sent += [boxes.pool("inbox", received).columns[index][0][:received]] if received else []
+            width = max(256, chunk_width(whole.device, whole.numel(), copies=1) // count)
+            mix_rows(whole, sent, routes.patterns, alpha if index < len(boxes.weights) else None, width)
 
     def _pack(self, group: int, weights: Vector, buffers: Vector, copy: Vector | None) -> None:
         fields = iter(self._packets[group])
@@ -97,7 +126,9 @@ class PointToPoint(Neighbours):
     @override
     def _mix(self, models: Models, alpha: float) -> None:
         boxes, takers = self._boxes, self._routes.takes
-        for index, piece in enumerate([*boxes.weights, *boxes.buffers] if takers else ()):
+        if stacks := self._stacks(models) if takers else None:
+            self._mix_stacks(stacks, alpha)
+        for index, piece in enumerate([*boxes.weights, *boxes.buffers] if takers and not stacks else ()):
             sent = {group: piece.decode(fields[index]) for group, fields in self._packets.items()}
             for group, takes in takers.items():
                 (weights, buffers), others = models[group], [(sent[giver], weight) for giver, weight in takes]
@@ -118,44 +149,3 @@ class PointToPoint(Neighbours):
         routes = self._router.routes(self._population.layout, self._position.step // self._period)
         size, messages = self._usual.nbytes, sum(map(len, routes.sends.values()))
         return f"{size_text(size)} to each neighbour, {size_text(size * messages)} over the network"
-
-
-class _Mixer:
-    """Weighted sums over neighbours' flat tensors, which allocate only once."""
-
-    def __init__(self, weights: Schema, buffers: Schema, workers: int) -> None:
-        device = self._device = weights.device
-        self._width = chunk_width(device, workers * sum(weights.sizes.values()), copies=2)
-        self._sizes = weights.sizes
-        self._scratch: dict[torch.dtype, tuple[Tensor, ...]] = {}
-        self._buffer_scratch = {
-            part: [torch.empty(size, dtype=dtype, device=device) for dtype in (part, torch.bool, torch.bool)]
-            for part, size in buffers.float_sizes.items()
-        }
-
-    def add_differences(self, whole: Tensor, sent: Tensor, others: list[tuple[Tensor, float]], alpha: float) -> None:
-        """Through the neighbours' running mean, which takes one pass for each and leaves equal entries as they are."""
-        if whole.dtype not in self._scratch:
-            size = min(self._sizes[whole.dtype], self._width)
-            self._scratch[whole.dtype] = torch.empty(2, size, dtype=widened(whole.dtype), device=self._device).unbind()
-        short = len(whole) <= self._width
-        for chunk in chunks(len(whole), self._width):
-            target, own, *theirs = (t if short else t[chunk] for t in (whole, sent, *(other for other, _ in others)))
-            mean, spare = (t if len(t) == len(target) else t[: len(target)] for t in self._scratch[whole.dtype])
-            as_sent = own.dtype == mean.dtype
-            running, total = theirs[0] if as_sent else mean.copy_(theirs[0]), others[0][1]
-            for other, (_, weight) in zip(theirs[1:], others[1:], strict=True):
-                total += weight
-                running = torch.lerp(running, other if as_sent else spare.copy_(other), weight / total, out=mean)
-            target.add_(torch.sub(running, own if as_sent else spare.copy_(own), out=mean), alpha=alpha * total)
-
-    def combine(self, buffers: Tensor, others: list[tuple[Tensor, float]]) -> None:
-        """A convex combination, so that variances stay positive. Entries equal all round stay as they are."""
-        mixed, same, equal = self._buffer_scratch[buffers.dtype]
-        own = 1 - sum(weight for _, weight in others)
-        torch.mul(buffers, own, out=mixed) if own > 1e-12 else mixed.zero_()
-        same.fill_(True)
-        for other, weight in others:
-            mixed.add_(other, alpha=weight)
-            same.logical_and_(torch.eq(other, buffers, out=equal))
-        torch.where(same, buffers, mixed, out=buffers)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from lightning_dopt._engine.exchanges.mixing import Pattern
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._seeds import Seeds, Stream
 from lightning_dopt.topologies import Topology
@@ -19,6 +20,8 @@ class Routes:
     sends: dict[int, list[int]]
     """For each peer process, the groups that go to it."""
     receives: dict[int, list[int]]
+    patterns: list[Pattern] | None = None
+    """``takes`` as tensors, once they have been needed."""
 
     @classmethod
     def of(cls, matrix: sparse.csr_array, layout: Layout, labels: np.ndarray | None = None) -> "Routes":
@@ -37,7 +40,8 @@ class Routes:
                     receives.setdefault(source, set()).add(giver)
             elif source == layout.rank:
                 sends.setdefault(target, set()).add(giver)
-        return cls(takes, *({peer: sorted(groups) for peer, groups in side.items()} for side in (sends, receives)))
+        outgoing, incoming = ({peer: sorted(groups) for peer, groups in side.items()} for side in (sends, receives))
+        return cls(takes, outgoing, incoming)
 
 
 class Router:

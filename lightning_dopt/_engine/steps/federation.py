@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.server import Server, Unaveraged
-from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt._engine.workers.state import Worker, WorkerState
 from lightning_dopt._engine.workers.stores import are_finite
 from lightning_dopt.vector import Vector
 
@@ -40,7 +41,7 @@ class _Report:
 
 
 class Federation:
-    """The roster of a federated rule. Its population is one worker, whose storage the clients use in turn."""
+    """The roster of a federated rule. The workers of its population are seats, which the clients take in turn."""
 
     source: RoundSource
 
@@ -67,7 +68,7 @@ class Federation:
         self._diverged: list[int] = []
         self._due: list[str] = []
         """Those of "server" and "clients" that have yet to train in this round."""
-        self._training: Worker | None = None
+        self._seated: dict[WorkerState, Worker] = {}
 
     def plan(self, number: int, cohort: Mapping[int, int], limit: int | None) -> Round:
         """The round for a rule's ``cohort``, in which no client takes more than ``limit`` batches."""
@@ -78,7 +79,7 @@ class Federation:
             )
         steps = {int(client): min(int(cohort[client]), limit or int(cohort[client])) for client in sorted(cohort)}
         self.server.places = dict(sorted(spread(steps, self._homes, self._transport.size).items()))
-        return Round(steps, self.server.places, self._batches_taken, number)
+        return Round(steps, self.server.places, self._batches_taken, number, len(self._population.workers))
 
     @contextmanager
     def round(self, shown: Turn) -> Iterator[None]:
@@ -90,64 +91,81 @@ class Federation:
             yield
             self._require_next(None)
         finally:
-            self._training, self._turns.in_client = None, False
+            self._seated, self._turns.in_client = {}, False
             self._store.load_server()
 
     def _require_next(self, who: str | None) -> None:
-        if self._due[:1] != ([who] if who else []) or self._training is not None:
+        if self._due[:1] != ([who] if who else []) or self._seated:
             raise RuntimeError(
                 "In each round, a federated rule's `local_update` must call `world.clients.train_server()` once if it"
                 " has `server_data`, and then go through all of `world.clients.train()` once."
             )
         self._due = self._due[1:]
 
-    def active(self) -> Worker:
-        return self._training or self.server.worker
+    def worker_in(self, seat: WorkerState) -> Worker:
+        return self._seated.get(seat, self.server.worker)
 
-    def _train(self, client: int, steps: int) -> _Report:
-        population, updates, shown, losses = self._population, self._updates, self._shown, []
-        self._store.load(client)
-        worker = population.active
-        self._training = Worker(client, worker.replica.weights, worker.buffers)
-        with torch.enable_grad():
-            for index in range(steps):
-                turn = Turn(worker, next(self.source.batches), index, (self.source.round.number, client, index))
-                self._calls.set_last_batch(last := index + 1 == steps)
-                self._turns.transfer(turn)
-                updates.train([turn], boundary=last or (index + 1) % self._calls.accumulation() == 0)
-                updates.end_batch([turn])
-                if client in self._turns.losses:
-                    losses.append(self._turns.losses.pop(client).reshape(()))
-                if shown.output is None:
-                    shown.batch, shown.output = turn.batch, turn.output
+    def active(self) -> Worker:
+        return self.worker_in(self._population.active)
+
+    def _train(self, steps: dict[int, int]) -> dict[int, _Report]:
+        """Clients side by side, the longest job first. Their reports come in ascending order of the clients."""
+        population, self._seated = self._population, {}
+        for seat, client in zip(population.workers, steps, strict=False):
+            self._store.load(client, seat)
+            self._seated[seat] = Worker(client, seat.replica.weights, seat.buffers, row=seat.replica.row)
+        losses: dict[int, list[Tensor]] = {client: [] for client in steps}
+        for index in range(max(steps.values())):
+            keys = {
+                seat: (self.source.round.number, seat.index, index)
+                for seat in self._seated
+                if index < steps[seat.index]
+            }
+            turns = [Turn(seat, next(self.source.batches), index, key) for seat, key in keys.items()]
+            for last, run in groupby(turns, key=lambda turn: turn.index + 1 == steps[turn.worker.index]):
+                self._train_batch(list(run), last)
+            for client in losses.keys() & self._turns.losses.keys():
+                losses[client].append(self._turns.losses.pop(client).reshape(()))
         population.collect()
-        loss = torch.stack(losses).double().mean() if losses else torch.tensor(torch.nan, dtype=torch.float64)
-        scaler = worker.replica.scaler
-        return _Report(
-            loss,
-            are_finite([worker.replica.weights], population.device)[0],
-            None if scaler is None else scaler.get_scale(),
-        )
+        finite, reports = are_finite([seat.replica.weights for seat in self._seated], population.device), {}
+        for seat, is_finite in zip(self._seated, finite, strict=True):
+            own, scaler = losses[seat.index], seat.replica.scaler
+            loss = torch.stack(own).double().mean() if own else torch.tensor(torch.nan, dtype=torch.float64)
+            reports[seat.index] = _Report(loss, is_finite, None if scaler is None else scaler.get_scale())
+        return dict(sorted(reports.items()))
+
+    def _train_batch(self, turns: list[Turn], last: bool) -> None:
+        self._calls.set_last_batch(last)
+        with torch.enable_grad():
+            self._turns.transfer(turns)
+            self._updates.train_each(turns, boundary=last or (turns[0].index + 1) % self._calls.accumulation() == 0)
+            self._updates.end_batch(turns)
+        if self._shown.output is None:
+            first = min(turns, key=lambda turn: turn.worker.index)
+            self._shown.batch, self._shown.output = first.batch, first.output
 
     def train_server(self) -> None:
         """On process 0, which then hands the result to the others."""
         self._require_next("server")
         server, rest = self.server, Unaveraged(self._population, self._population.parameters)
         if self._transport.rank == 0:
-            self._train(self._count, self.source.server_steps)
+            self._train({self._count: self.source.server_steps})
             self._store.save(set(), keeps_optimizer=True)
             server.weights.copy_(self.active().weights)
             server.buffers.copy_(self.active().buffers)
             rest.add(self._count, server.buffers, 1)
-            self._training = None
+            self._seated = {}
         self._transport.broadcast([*server.weights.tensors, *server.buffers.tensors])
         rest.apply(self._transport, server.buffers)
 
     def train_clients(self) -> Iterator[Worker]:
         self._require_next("clients")
         plan, personal, reports = self.source.round, self.server.personal_names(), {}
-        for client in (k for k in plan.steps if plan.places[k] == self._transport.rank):
-            reports[client] = self._train(client, plan.steps[client])
+        for client, report in (
+            pair for each in plan.sittings(self._transport.rank) for pair in self._train(each).items()
+        ):
+            reports[client] = report
+            self._population.switch(next(seat for seat in self._seated if seat.index == client))
             self._turns.in_client = True
             yield self.active()
             self._turns.in_client = False
@@ -158,7 +176,7 @@ class Federation:
                     "A scheduler that `training_step` steps starts afresh with each client. Step it in"
                     " `on_train_epoch_end`, which runs once a round."
                 )
-        self._training = None
+        self._seated = {}
         frozen = self._population.frozen.parameters
         news = {k: report.on_host() for k, report in reports.items()}, [n for n in frozen if frozen[n].requires_grad]
         everyones = self._transport.from_all(news)
@@ -197,11 +215,14 @@ class Federation:
 
     @contextmanager
     def activating(self, worker: Worker) -> Iterator[None]:
-        if worker is not self.active():
+        seats, before = {each: seat for seat, each in self._seated.items()}, self._population.active
+        if worker not in (seats or [self.server.worker]):
             raise ValueError(f"Only {self.active()!r} is in memory now: a client in its turn, or else the server.")
-        if self._training is None:
-            self._store.load_server()
-        yield
+        self._population.switch(seats[worker]) if seats else self._store.load_server()
+        try:
+            yield
+        finally:
+            self._population.switch(before)
 
     def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
         weights, buffers = weights or self.server.weights.clone(), self.server.buffers.clone()
@@ -222,7 +243,7 @@ class Federation:
 
     def forget(self, key: Key) -> None:
         for attributes in (
-            self._population.active.attributes,
+            *(seat.attributes for seat in self._population.workers),
             *(r["attributes"] for r in self._store.records.values()),
         ):
             attributes.pop(key, None)

@@ -1,17 +1,17 @@
 """Steps made of forward passes alone."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_dopt._engine.host import Calls
+from lightning_dopt._engine.host import Calls, loss_in
 from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.masks import gradient_hooks, pass_through_hooks
 from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.structures import map_tensors
+from lightning_dopt._engine.vectorized.mapped import Inputs, MappedStep
 from lightning_dopt._engine.workers.frozen import same
 from lightning_dopt._engine.workers.optimizers import loss_scale
 from lightning_dopt._engine.workers.population import Population
@@ -21,27 +21,6 @@ from lightning_dopt._seeds import Stream
 from lightning_dopt.vector import Vector
 
 Estimate = Callable[[], tuple[Tensor, Vector] | None]
-
-
-def _copy_of(batch: Any) -> Any:
-    """A step may change its batch (``batch.pop("labels")``, ``x /= 255``), and the next pass needs it as it was."""
-    if isinstance(batch, MutableMapping):
-        batch = copy.copy(batch)
-        batch.update({key: _copy_of(value) for key, value in batch.items()})
-        return batch
-    if type(batch) in (list, tuple):
-        return type(batch)(map(_copy_of, batch))
-    if isinstance(batch, tuple):
-        return tuple.__new__(type(batch), map(_copy_of, batch))
-    if isinstance(batch, Tensor) or not hasattr(batch, "__dict__"):
-        return batch.clone() if isinstance(batch, Tensor) else batch
-    batch = copy.copy(batch)
-    vars(batch).update({name: value.clone() for name, value in vars(batch).items() if isinstance(value, Tensor)})
-    return batch
-
-
-def loss_in(output: Any) -> Any:
-    return output.get("loss") if isinstance(output, Mapping) else output
 
 
 def _put(target: Tensor, output: Any) -> None:
@@ -60,15 +39,17 @@ def _put(target: Tensor, output: Any) -> None:
 class Forward:
     """No graph is built, and autocast is off, since its rounding is as large as the difference between two losses."""
 
-    def __init__(self, population: Population, turns: Turns, groups: Groups, calls: Calls) -> None:
+    def __init__(self, population: Population, turns: Turns, groups: Groups, calls: Calls, at_once: int) -> None:
         self._population, self._turns, self._groups, self._calls = population, turns, groups, calls
+        self._at_once, self._mapped = at_once, MappedStep(population, turns, calls)
 
     def _pass(self, turn: Turn) -> Any:
         self._turns.enter(turn, Stream.STEP)
         weights = self._population.weights.named if self._population.watching else {}
         before = {name: fingerprint(weight) for name, weight in weights.items()}
+        batch = map_tensors(turn.batch, Tensor.clone)  # a step may change it, and the next pass needs it as it was
         try:
-            output = None if turn.batch is None else self._calls.training_step(_copy_of(turn.batch), turn.index)
+            output = None if turn.batch is None else self._calls.training_step(batch, turn.index)
         except RuntimeError as error:
             if "require grad" not in str(error):
                 raise
@@ -84,18 +65,42 @@ class Forward:
             )
         return output
 
+    def _moved_pass(self, turn: Turn, moves: Iterator[Any], loss: Tensor) -> None:
+        next(moves)
+        _put(loss, self._pass(turn))
+
+    def _mapped_pass(self, turn: Turn, moves: Iterator[Any], losses: Tensor) -> None:
+        """One pass with a row for each move. All rows have the same random numbers."""
+        population, count, weights = self._population, len(losses), turn.worker.replica.weights
+        tensors = {name: weight.new_empty(count, *weight.shape) for name, weight in weights.named.items()}
+        for rows in zip(*(each.unbind() for each in tensors.values()), strict=True):
+            next(moves)
+            torch._foreach_copy_(rows, weights.views)
+
+        def repeated(tensor: Tensor) -> Tensor:
+            return tensor.expand(count, *tensor.shape).clone(memory_format=torch.contiguous_format)
+
+        self._turns.enter(turn, Stream.STEP)
+        tensors |= map_tensors(population.buffers.named, repeated)
+        inputs = Inputs(count, tensors, map_tensors(turn.batch, Tensor.clone), {}, shares_batch=True)
+        loss = loss_in(self._mapped.run(inputs, turn.index, "same")[0])
+        if isinstance(loss, Tensor) and loss.numel() == count:
+            losses.copy_(loss.reshape(count)).nan_to_num_(torch.inf, torch.inf, torch.inf)
+        else:
+            _put(losses, loss)
+
     def losses(self, turn: Turn, group: list[Turn], moves: Iterator[Any], losses: Tensor) -> None:
         """Fill ``losses``, one after each of ``moves``. Only the last pass leaves a trace."""
         with self._turns.sparing(turn, group, weights=()), turn.label(), self._calls.without_autocast():
-            with ExitStack() as stack:
-                snapshot = stack.enter_context(rehearsal(self._calls, self._population))
-                for index, target in enumerate(losses):
+            with rehearsal(self._calls, self._population) as snapshot:
+                mapped = self._at_once > 0 and turn.batch is not None
+                for targets in losses.split(self._at_once) if mapped else losses[:-1]:
+                    self._mapped_pass(turn, moves, targets) if mapped else self._moved_pass(turn, moves, targets)
+                    snapshot.restore()
+                if not mapped:
                     next(moves)
-                    if index + 1 == len(losses):
-                        stack.close()
-                    elif index:
-                        snapshot.restore()
-                    _put(target, output := self._pass(turn))
+            # Where the others ran as one, this is for its trace alone.
+            _put(losses[-1].clone() if mapped else losses[-1], output := self._pass(turn))
             if (loss := loss_in(output)) is not None:
                 mean = torch.where(losses.isfinite(), losses, torch.nan).nanmean()
                 mean = mean.to(loss.dtype if loss.is_floating_point() else torch.float32)

@@ -1,10 +1,15 @@
 """What a rule's ``adjust_gradients`` is given."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
+
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dopt._engine.workers.binding import Binding
 from lightning_dopt.vector import Vector
+
+Named = dict[str, Tensor]
 
 
 class Gradients:
@@ -17,10 +22,16 @@ class Gradients:
         optimizer: The optimizer. Under manual optimization a module may have several.
     """
 
-    def __init__(self, weights: Binding, optimizer: Optimizer, scale: Tensor | None) -> None:
-        self.optimizer, self._schema, self._scale = optimizer, weights.schema, scale
-        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        self._named = {name: p.grad for name, p in weights.named.items() if p.grad is not None and id(p) in stepped}
+    def __init__(
+        self, weights: Binding, optimizer: Optimizer, scale: Tensor | None, named: Callable[[], Named] | None = None
+    ) -> None:
+        self.optimizer, self._weights, self._schema, self._scale = optimizer, weights.named, weights.schema, scale
+        self._all = named or partial(dict, {name: p.grad for name, p in weights.named.items() if p.grad is not None})
+
+    @cached_property
+    def _named(self) -> Named:
+        stepped = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        return {name: gradient for name, gradient in self._all().items() if id(self._weights[name]) in stepped}
 
     def clone(self) -> Vector:
         """A copy, with zeros for the weights that have no gradient."""

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from operator import is_
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.profiling import label
+from lightning_dopt._engine.structures import rows_of
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.state import WorkerState
 from lightning_dopt._seeds import Seeds, Stream
@@ -24,6 +28,10 @@ class Turn:
     index: int
     key: tuple[int, ...]
     output: Any = None
+    stack: Any = None
+    """The batches of all local workers as one, if this one is a row of it."""
+    step: Callable[[], Any] | None = None
+    """Called in place of the next ``training_step``, whose result it has already."""
 
     def label(self) -> AbstractContextManager[None]:
         return label(f"step worker {self.worker.index}")
@@ -43,6 +51,10 @@ class Turns:
         """Whether some workers may be further than others."""
         self.in_client = False
         """Whether a federated rule is going through this process's clients."""
+        self.together: list[Turn] | None = None
+        """The turns that the running ``training_step`` stands for, if it is vectorized."""
+        self.logged_rows: Any = None
+        """While such a step logs a value: that of each turn."""
         self.on_batch: list[Callable[[Any], None]] = []
 
     def require_all(self, name: str) -> None:
@@ -61,12 +73,21 @@ class Turns:
         self.current = turn
         self._seeds.seed_globals(stream, *turn.key, *keys)
 
-    def transfer(self, turn: Turn) -> None:
-        if self._calls.has_transfer_hook:
-            self.enter(turn, Stream.TRANSFER)
-        turn.batch = self._calls.to_device(turn.batch)
-        for listener in self.on_batch if turn.batch is not None else ():
-            listener(turn.batch)
+    def transfer(self, turns: Sequence[Turn], stack: Any = None) -> None:
+        """Move their batches to the device. Those that are the rows of a ``stack`` go as one."""
+        if stack is not None and not self._calls.has_transfer_hook:
+            moved = self._calls.to_device(stack)
+            batches = [turn.batch for turn in turns] if all(map(is_, moved, stack)) else rows_of(moved, len(turns))
+            for turn, batch in zip(turns, batches, strict=True):
+                turn.batch, turn.stack = batch, moved
+        else:
+            for turn in turns:
+                if self._calls.has_transfer_hook:
+                    self.enter(turn, Stream.TRANSFER)
+                turn.batch = self._calls.to_device(turn.batch)
+        for listener, turn in product(self.on_batch, turns):
+            if turn.batch is not None:
+                listener(turn.batch)
 
     def sparing(self, turn: Turn, group: Sequence[Turn], weights: Collection[str]) -> AbstractContextManager[None]:
         """For one of the turns on a replica: a context in which its writes to the replica count once for all."""
@@ -102,7 +123,8 @@ class Turns:
     def backward(self, turn: Turn) -> Tensor | None:
         """The active worker's forward and backward pass."""
         with torch.enable_grad():
-            output = None if turn.batch is None else self._calls.training_step(turn.batch, turn.index)
+            step, turn.step = turn.step or partial(self._calls.training_step, turn.batch, turn.index), None
+            output = None if turn.batch is None else step()
             loss = self.take_output(turn, output)
             self._calls.zero_grad(turn.index)
             if loss is not None:

@@ -11,6 +11,7 @@ from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.profiling import label
 from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.turns import Turn, Turns
+from lightning_dopt._engine.vectorized.bunches import Bunches
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._seeds import Stream
 
@@ -27,33 +28,56 @@ def _by_replica(turns: list[Turn]) -> list[list[Turn]]:
 
 
 class Updates:
-    def __init__(self, population: Population, turns: Turns, groups: Groups, calls: Calls) -> None:
+    def __init__(
+        self, population: Population, turns: Turns, groups: Groups, calls: Calls, bunches: Bunches | None
+    ) -> None:
         self._population, self._turns, self._groups, self._calls = population, turns, groups, calls
+        self._bunches = bunches
         self.follows_unfreezing = True
         """Not in a federated round, where some processes may have no client to notice it with."""
         self.may_end_epoch = True
         """Only before any worker has begun the batch."""
 
     def train_all(self, turns: list[Turn], boundary: bool, passes: Passes | None = None) -> None:
-        population = self._population
-        with torch.enable_grad():
-            for group in _by_replica(turns):
-                self.train(group, boundary, passes)
-                # The first worker's gradients are left for callbacks to see.
-                if boundary and not self._calls.keeps_gradients and group[0].worker.replica.row:
-                    population.set_gradients({})
-        population.collect()
+        self.train_each(turns, boundary, passes)
+        self._population.collect()
         self._turns.current = None
 
-    def train(self, group: list[Turn], boundary: bool, passes: Passes | None = None) -> None:
+    def train_each(self, turns: list[Turn], boundary: bool, passes: Passes | None = None) -> None:
+        with torch.enable_grad():
+            if self._bunches is None or passes is not None:
+                self._train_in_turn(turns, boundary, passes, starts=True)
+                return
+            if self._calls.has_start_hook:
+                self._start_batches(_by_replica(turns))
+            self._population.collect()
+            waiting = []
+            for bunch in self._bunches.of(turns):
+                with label("step workers"):
+                    waiting += [] if self._bunches.train(bunch, boundary) else bunch
+            self._train_in_turn(waiting, boundary, None, starts=False)
+
+    def _train_in_turn(self, turns: list[Turn], boundary: bool, passes: Passes | None, starts: bool) -> None:
+        for group in _by_replica(turns):
+            self._train(group, boundary, passes, starts)
+            # The first worker's gradients are left for callbacks to see.
+            if boundary and not self._calls.keeps_gradients and group[0].worker.replica.row:
+                self._population.set_gradients({})
+
+    def _start_batches(self, groups: list[list[Turn]]) -> None:
+        for group in groups:
+            self._start_batch(group)
+            if self.follows_unfreezing:
+                self._population.follow_unfreezing()
+
+    def _train(self, group: list[Turn], boundary: bool, passes: Passes | None, starts: bool) -> None:
         """One batch of each local member of a replica, and its optimizer's step if ``boundary``."""
         calls, first, replica = self._calls, group[0], group[0].worker.replica
         alone = not calls.automatic or not (passes or self._groups.reduces())
         with first.label() if alone else label(f"step group {replica.index}"):
             calls.begin_update()
-            self._start_batch(group)
-            if calls.has_start_hook and self.follows_unfreezing:
-                self._population.follow_unfreezing()
+            if starts and calls.has_start_hook:
+                self._start_batches([group])
             self._turns.enter(first, Stream.STEP)
             closure = partial(passes or self._groups.backward, group, boundary)
             if not calls.automatic:
@@ -76,9 +100,7 @@ class Updates:
         self._turns.skipped |= self._groups.manual_backwards == backwards
 
     def _start_batch(self, group: list[Turn]) -> None:
-        for turn, sparing in (
-            self._turns.each(group, self._population.weights.named) if self._calls.has_start_hook else ()
-        ):
+        for turn, sparing in self._turns.each(group, self._population.weights.named):
             with sparing:
                 self._turns.enter(turn, Stream.STEP, 0)
                 goes_on = self._calls.start_batch(turn.batch, turn.index)

@@ -1,4 +1,4 @@
-"""Clients that take turns in one worker's storage, and sit out as records on the host."""
+"""Clients that take turns in a few workers' storage, and sit out as records on the host."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -14,6 +14,7 @@ from lightning_dopt._engine.workers.overlay import Key
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records, on_host
 from lightning_dopt._engine.workers.server import Server
+from lightning_dopt._engine.workers.state import WorkerState
 
 
 def trimmed(record: Record, personal: set[str], keeps_optimizer: bool) -> Record:
@@ -32,8 +33,7 @@ class ClientStore:
 
     def __init__(self, population: Population, server: Server, fresh_states: Mapping[Optimizer, dict]) -> None:
         self._population, self._server, self._fresh_states = population, server, fresh_states
-        [self._worker] = population.workers
-        self._idle_index = self._worker.index
+        self._idle_index = population.workers[0].index
         self._codec = Records(population)
         self._rebound: dict[str, set[Key]] = {"attributes": set(), "settings": set()}
         self.records: dict[int, Record] = {}
@@ -65,13 +65,13 @@ class ClientStore:
                 for key in stale:
                     values.pop(key, None)
 
-    def load(self, client: int | None) -> None:
-        """Make ``client`` the active worker, or nobody. It starts as the server, but for what it remembers."""
-        population, worker, replica = self._population, self._worker, self._worker.replica
+    def load(self, client: int | None, worker: WorkerState) -> None:
+        """Make ``worker`` active as ``client``, or as nobody. It starts as the server, but for what it remembers."""
+        population, replica = self._population, worker.replica
         worker.index = self._idle_index if client is None else client
         replica.weights.copy_(self._server.weights)
         worker.buffers.copy_(self._server.buffers)
-        self._reset_declared_state()
+        self._reset_declared_state(replica.row)
         worker.attributes, worker.gradients, replica.written = {}, {}, {}
         optimizers = population.optimizers
         replica.scaler = optimizers.fresh_scaler()
@@ -84,25 +84,27 @@ class ClientStore:
             self._codec.into_replica(replica, self.records[client]["replica"])
         population.point(worker)
 
-    def _reset_declared_state(self) -> None:
+    def _reset_declared_state(self, row: int) -> None:
         for store in self._population.stores.values():
             if not store.shared and store.kind != "scratch":
                 origin = {"weights": self._server.weights, "buffers": self._server.buffers}.get(store.kind)
-                store.rows[0].zero_() if origin is None else store.rows[0].copy_(origin)
+                store.rows[row].zero_() if origin is None else store.rows[row].copy_(origin)
         for values in self._population.values.values():
             if not values.shared:
-                values.reset(0)
+                values.reset(row)
 
     def load_server(self) -> None:
         """Between clients the module holds the server's model, and shows hooks the last client's attributes."""
-        attributes = self._worker.attributes
-        self.load(None)
-        self._worker.attributes = attributes
-        self._population.point(self._worker)
+        (first, *others), attributes = self._population.workers, self._population.active.attributes
+        for worker in others:
+            worker.attributes, worker.gradients, worker.replica.written = {}, {}, {}
+        self.load(None, first)
+        first.attributes = attributes
+        self._population.point(first)
 
     def save(self, personal: set[str], keeps_optimizer: bool) -> bool:
         """Put away what the active client remembers. Says whether there is any."""
-        worker, replica, codec = self._worker, self._worker.replica, self._codec
+        worker, replica, codec = self._population.active, self._population.active.replica, self._codec
         declared = codec.of_stores(replica)
         if not (personal or keeps_optimizer or worker.attributes or replica.scaler or any(declared.values())):
             return False

@@ -1,6 +1,7 @@
 """Per-worker values in ordinary attributes: hidden states, counters, an optimizer's own step count."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -67,6 +68,21 @@ class Overlay:
         for key, before, now in self._changes():
             self.defaults.setdefault(key, before)
             own[key] = now
+
+    @contextmanager
+    def trying(self, values: Values) -> Iterator[Values]:
+        """Show ``values``, and afterwards undo them and all that was rebound. The dict that it gives then has both."""
+        before, result = {key: self.get(key) for key in values}, dict(values)
+        for key, value in values.items():
+            self.put(key, value)
+        try:
+            yield result
+        finally:
+            for key, old, now in list(self._changes()):
+                before.setdefault(key, old)
+                result[key] = now
+            for key, value in before.items():
+                self.put(key, value)
 
     def share(self, owners: list[Values], assigned: Iterable[Key] = ()) -> list[Key]:
         """What was rebound since the last look, or ``assigned`` the value that it had, is everyone's. Returns which."""

@@ -48,14 +48,17 @@ class Population:
         outsiders: Collection[Any],
         loose: bool,
         takes_turns: bool,
+        vectorized: bool,
         warn: Callable[[str], None],
     ) -> None:
         self.module, self.optimizers, self.layout, self.device = module, optimizers, layout, device
         self.attributes, self.frozen, self.loose = Overlay(unwatched), Frozen(device, takes_turns, warn), loose
         self.takes_turns = takes_turns
         """Whether the module stands for more than one worker."""
+        self.vectorized = vectorized
+        """Whether arithmetic may work on all workers' rows at once, whose rounding can depend on their number."""
         self._unwatched, self._outsiders, self.warn = unwatched, outsiders, warn
-        self.nested = Nested(self.attributes, self._reach, warn)
+        self.nested = Nested(self.attributes, self.reachable, warn)
         self.watching = _WATCHED_BATCHES
         """The batches for which steps are still searched for state. It starts again when the model changes."""
         self._in_step = False
@@ -78,7 +81,7 @@ class Population:
         for index, buffers in zip(layout.local, stacked(self.buffers.schema, len(layout.local)), strict=True):
             self.workers.append(WorkerState(index, self._replica_of(index), buffers.load(self.buffers.named)))
             self.workers[-1].replica.members.append(self.workers[-1])
-        optimizers.note(self._reach().values())
+        optimizers.note(self.reachable().values())
         optimizers.share(self.replicas)
         self.point(self.workers[0])
 
@@ -109,7 +112,7 @@ class Population:
         weights = {name: weight for name, weight in weights.items() if name not in ties}
         return Binding(weights, self.device, ties=ties), scan_buffers(self.module, instead, self.device)
 
-    def _reach(self) -> dict[str, Any]:
+    def reachable(self) -> dict[str, Any]:
         """What a worker has rebound is its own, whatever is done to it."""
         own = self.active.attributes if self.workers and self._in_step else {}
         closed = [*self._outsiders, *own.values()]
@@ -259,7 +262,7 @@ class Population:
         if changed:
             self.nested.show(self.active.attributes)
         if self.watching:
-            self.optimizers.note(self._reach().values())
+            self.optimizers.note(self.reachable().values())
         self.optimizers.share(self.replicas)
 
     @contextmanager

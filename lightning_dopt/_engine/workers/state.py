@@ -72,6 +72,7 @@ class ReplicaState:
     states: dict[Optimizer, defaultdict[Any, Any]] = field(default_factory=dict)
     settings: Values = field(default_factory=dict)
     scaler: Any = None
+    _worker: Worker | None = None
 
     @property
     def buffers(self) -> Vector:
@@ -79,7 +80,9 @@ class ReplicaState:
         return self.members[0].buffers
 
     def as_worker(self) -> Worker:
-        return Worker(self.index, self.weights, self.buffers, self.leads, self.row)
+        if self._worker is None:
+            self._worker = Worker(self.index, self.weights, self.buffers, self.leads, self.row)
+        return self._worker
 
 
 @dataclass(eq=False)

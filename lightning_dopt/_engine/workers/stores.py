@@ -20,13 +20,31 @@ An edit to an entry cancels a "change" of it. "scratch" is not saved."""
 
 def stacked(schema: Schema, count: int) -> list[Vector]:
     """Vectors of zeros that are the rows of one ``[count, size]`` tensor for each dtype."""
-    stack = schema.zeros(count)
-    return [Vector.flat(schema, {part: rows[row] for part, rows in stack.items()}) for row in range(count)]
+    stack = Vector.flat(schema, schema.zeros(count))
+    vectors = [Vector.flat(schema, {part: rows[row] for part, rows in stack.parts.items()}) for row in range(count)]
+    stack._rows = True
+    for row, vector in enumerate(vectors):
+        vector._stack, vector._row = stack, row
+    return vectors
+
+
+def stack_behind(vectors: Sequence[Vector]) -> Vector | None:
+    """The vector whose rows these are, if they are all of them and in order."""
+    stack = vars(vectors[0]).get("_stack")
+    if stack is None or not all(len(rows) == len(vectors) for rows in stack.parts.values()):
+        return None
+    return (
+        stack
+        if all(vars(each).get("_stack") is stack and each._row == row for row, each in enumerate(vectors))
+        else None
+    )
 
 
 def are_finite(vectors: Sequence[Vector], device: torch.device) -> Tensor:
     """A flag for each, on the device. A sum is the quickest pass that a NaN or an infinity survives."""
     flags = torch.zeros(len(vectors), dtype=torch.float64, device=device)
+    if len(vectors) > 1 and (stack := stack_behind(vectors)):
+        return sum((rows.sum(1, dtype=widened(rows.dtype)).abs() for rows in stack.parts.values()), flags).isfinite()
     for tensors in zip(*(vector.tensors for vector in vectors), strict=True):
         flags += torch.stack([tensor.sum(dtype=widened(tensor.dtype)) for tensor in tensors]).abs()
     return flags.isfinite()

@@ -1,0 +1,1 @@
+"""``vectorize``: several workers' steps as one, under ``torch.func.vmap``."""

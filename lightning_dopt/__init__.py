@@ -14,10 +14,11 @@ from lightning_dopt.callbacks import (
     RuleMonitor,
     SearchMonitor,
     TrafficMonitor,
+    WorkerValidation,
 )
 from lightning_dopt.codecs import Codec, TopK
 from lightning_dopt.memory import EpisodicMemory
-from lightning_dopt.partitions import Dirichlet, LabelShards, Partition
+from lightning_dopt.partitions import ByKey, Dirichlet, LabelShards, Partition
 from lightning_dopt.strategies import (
     AGEM,
     GEM,
@@ -40,6 +41,7 @@ __all__ = [
     "GEM",
     "AllReduceSGD",
     "BatchNormRecalibration",
+    "ByKey",
     "ChocoSGD",
     "ClientMonitor",
     "Codec",
@@ -65,6 +67,7 @@ __all__ = [
     "TrafficMonitor",
     "Vector",
     "WorkerStrategy",
+    "WorkerValidation",
     "arguments",
     "load_workers",
     "topologies",

@@ -11,23 +11,26 @@ _KEYS = ("label", "labels", "target", "targets", "y", "class")
 _WAY_OUT = "Pass `labels=` with one class for each sample."
 
 
-def class_indices(dataset: Any, labels: Any = None) -> np.ndarray:
-    """Each sample's class, as its place among the sorted classes."""
+def classes_of(dataset: Any, labels: Any = None, way_out: str = _WAY_OUT) -> np.ndarray:
+    """Each sample's class."""
     try:
         array = _as_array(_labels_of(dataset) if labels is None else labels)
     except (TypeError, IndexError, ValueError) as error:
-        raise ValueError(f"Found no labels in {type(dataset).__name__}: {error}. {_WAY_OUT}") from error
+        raise ValueError(f"Found no labels in {type(dataset).__name__}: {error}. {way_out}") from error
     if array.ndim == 0 or len(array) != len(dataset):
-        raise ValueError(f"There are {array.size} labels for {len(dataset)} samples. {_WAY_OUT}")
+        raise ValueError(f"There are {array.size} labels for {len(dataset)} samples. {way_out}")
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     elif array.ndim == 2 and array.dtype.kind in "biuf" and ((array != 0).sum(1) == 1).all():
         array = (array != 0).argmax(1)
     if array.ndim != 1 or array.dtype.kind == "O" or (array.dtype.kind == "f" and (array != array.round()).any()):
-        raise ValueError(
-            f"The labels of {type(dataset).__name__} are not classes: names, integers or one-hot. {_WAY_OUT}"
-        )
-    return np.unique(array, return_inverse=True)[1]
+        raise ValueError(f"The labels of {type(dataset).__name__} are not classes: names, integers or one-hot. {way_out}")
+    return array
+
+
+def class_indices(dataset: Any, labels: Any = None) -> np.ndarray:
+    """Each sample's class, as its place among the sorted classes."""
+    return np.unique(classes_of(dataset, labels), return_inverse=True)[1]
 
 
 def _as_array(labels: Any) -> np.ndarray:

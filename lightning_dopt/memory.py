@@ -3,10 +3,11 @@
 from typing import Any
 
 from lightning_dopt import arguments
+from lightning_dopt._describing import Described
 from lightning_dopt._parent import ReturnsToParent
 
 
-class EpisodicMemory(ReturnsToParent):
+class EpisodicMemory(Described, ReturnsToParent):
     """A few raw samples of each past task, for ``GEM``, ``AGEM`` and ``GradientProjection``. Pass one to every task.
 
     Args:

@@ -1,9 +1,7 @@
 """Pictures of graphs, partitions and runs. Each function draws on ``ax``, or on a new figure, and returns the Axes."""
 
-import csv
 import math
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from lightning_dopt import arguments
+from lightning_dopt._curves import curves_of
 from lightning_dopt.topologies import Meshgrid, Ring, Star, Topology, Torus
 
 try:
@@ -30,10 +29,17 @@ __all__ = [
     "plot_partition",
     "plot_runs",
     "plot_task_scores",
+    "plot_worker_scores",
 ]
 
 _TopologyLike = str | Topology | ArrayLike
-_AXES = {"step": ("step", "step"), "seconds": ("seconds", "seconds"), "bytes": ("dopt/bytes_sent", "bytes sent")}
+_AXES = {
+    "step": ("step", "step"),
+    "seconds": ("seconds", "seconds"),
+    "bytes": ("dopt/bytes_sent", "bytes sent"),
+    "bytes_per_worker": ("dopt/bytes_per_worker", "bytes per worker"),
+    "simulated_seconds": ("dopt/simulated_seconds", "simulated seconds"),
+}
 _EXACT = 1e-6  # where a curve ends that has reached the consensus
 
 
@@ -150,59 +156,50 @@ def plot_task_scores(scores: ArrayLike, *, limits: tuple[float, float] | None = 
 
 
 def plot_runs(runs: Mapping[str, Any], metric: str, *, by: str = "step", ax: Axes | None = None) -> Axes:
-    """One curve of ``metric`` for each run, by ``"step"``, ``"seconds"`` or ``"bytes"``.
+    """One curve of ``metric`` for each run.
 
     A run is a monitor, its ``history``, a ``CSVLogger``, the path of a metrics.csv, or a list of any of these. They
     are joined on the step: a logger's accuracy can be drawn by the seconds or bytes that a ``TrafficMonitor`` recorded.
+    A list of such lists is several seeds, which are drawn as their mean, with a band from the least to the greatest.
+
+    ``by`` is ``"step"``, ``"seconds"``, ``"bytes"``, ``"bytes_per_worker"`` or ``"simulated_seconds"``.
     """
     key, label = _AXES[arguments.choice("by", by, _AXES)]
-    curves = {name: _curve(name, list(_records(run)), metric, key) for name, run in runs.items()}
+    curves = {name: curves_of(name, run, metric, key) for name, run in runs.items()}
     ax = _axes(ax)
-    for name, (x, y) in curves.items():
-        ax.plot(x, y, marker="." if len(x) < 30 else None, label=name)
+    for name, (x, seeds) in curves.items():
+        _band(ax, x, seeds.mean(0), (seeds.min(0), seeds.max(0)) if len(seeds) > 1 else None, name)
     ax.set(xlabel=label, ylabel=metric)
     if key == "step":
         _whole_ticks(ax.xaxis)
-    elif key != "seconds":
+    elif "bytes" in key:
         ax.locator_params(axis="x", nbins=5)
         ax.xaxis.set_major_formatter(EngFormatter(unit="B"))
     ax.legend()
     return ax
 
 
-def _curve(name: str, records: list[Mapping[str, Any]], metric: str, key: str) -> tuple[np.ndarray, np.ndarray]:
-    def series(wanted: str, advice: str) -> np.ndarray:
-        points = {float(record["step"]): float(record[wanted]) for record in records if wanted in record}
-        if not points:
-            raise ValueError(f"The run {name!r} has no record of {wanted!r}.{advice}")
-        return np.array(sorted(points.items())).T
-
-    steps, values = series(metric, arguments.suggestion(metric, {known for record in records for known in record}))
-    if key == "step":
-        return steps, values
-    known, spent = series(key, " Add its TrafficMonitor to the run's list.")
-    if known[0] > 0:
-        known, spent = np.r_[0, known], np.r_[0, spent]
-    beyond = np.maximum(steps - known[-1], 0) * spent[-1] / max(known[-1], 1)  # at the mean cost of a step
-    return np.interp(steps, known, spent) + beyond, values
+def plot_worker_scores(validation: Any, metric: str, *, ax: Axes | None = None) -> Axes:
+    """What a ``WorkerValidation`` has found: the workers' mean and range over the steps, and each one's last score."""
+    if metric not in validation.scores:
+        raise ValueError(f"The workers have no score {metric!r}.{arguments.suggestion(metric, validation.scores)}")
+    rows = [row for row in validation.history if f"dopt/{metric}_mean" in row]
+    mean, least, greatest = ([row[f"dopt/{metric}_{kind}"] for row in rows] for kind in ("mean", "min", "max"))
+    steps, last, ax = [row["step"] for row in rows], validation.scores[metric], _axes(ax)
+    colour = _band(ax, steps, mean, (least, greatest), "mean, and least to greatest")
+    ax.scatter([steps[-1]] * len(last), last, marker="_", s=120, color=colour, label="each worker")
+    ax.set(xlabel="step", ylabel=metric)
+    _whole_ticks(ax.xaxis)
+    ax.legend()
+    return ax
 
 
-def _records(source: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(source, Mapping):
-        yield source
-    elif hasattr(source, "log_dir"):  # a CSVLogger
-        yield from _records(os.path.join(source.log_dir, "metrics.csv"))
-    elif isinstance(source, str | os.PathLike):
-        with open(source, newline="", encoding="utf-8-sig") as file:
-            rows = csv.DictReader(file)
-            if "step" not in (rows.fieldnames or []):
-                raise ValueError(f"{source} is not a CSVLogger's metrics.csv: its first line has no column 'step'.")
-            yield from ({name: value for name, value in row.items() if value} for row in rows)
-    elif isinstance(history := getattr(source, "history", source), Iterable):
-        for part in history:
-            yield from _records(part)
-    else:
-        raise TypeError(f"A run is made of monitors, histories, CSVLoggers and paths, not {type(source).__name__}.")
+def _band(ax: Axes, x: Any, middle: Any, limits: tuple[Any, Any] | None, label: str) -> Any:
+    """Returns its colour."""
+    [line] = ax.plot(x, middle, marker="." if len(x) < 30 else None, label=label)
+    if limits is not None:
+        ax.fill_between(x, *limits, color=line.get_color(), alpha=0.2, linewidth=0)
+    return line.get_color()
 
 
 def _places(graph: Topology, workers: int) -> np.ndarray:

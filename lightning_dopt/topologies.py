@@ -17,13 +17,16 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt import arguments
+from lightning_dopt._graphs import is_networkx, neighbours_in
 
 __all__ = [
     "Base2",
     "Complete",
     "Exponential",
+    "Graph",
     "Matrices",
     "Meshgrid",
+    "NoMixing",
     "OnePeer",
     "Ring",
     "Star",
@@ -33,6 +36,7 @@ __all__ = [
 
 _Edge = tuple[int, int, float]
 _LONGEST_GUESSED_CYCLE = 32
+_TO_GRAPH = " For an adjacency matrix or an edge list, pass `topologies.Graph(...)`, which works out the weights."
 
 
 class Topology(ABC):
@@ -64,13 +68,18 @@ class Topology(ABC):
     def of(topology: Any, workers: int | None = None) -> "Topology":
         """The graph that a name, a matrix or a list of matrices stands for. Matrices must fit ``workers``."""
         if isinstance(topology, Topology):
-            if workers is not None and type(topology) is Matrices:
+            if workers is not None and type(topology) in (Matrices, Graph):
                 topology._check(workers)
             return topology
         if isinstance(topology, str):
             return NAMES[arguments.choice("topology", topology, NAMES)]()
+        if is_networkx(topology):
+            return Topology.of(Graph(topology), workers)
         if not isinstance(topology, Sequence | Tensor | np.ndarray):
-            raise TypeError(f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.")
+            hint = ' For no mixing, pass "none".' if topology is None else _TO_GRAPH
+            raise TypeError(
+                f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.{hint}"
+            )
         depth, first = 0, topology
         while isinstance(first, Sequence) and not isinstance(first, str) and first:
             depth, first = depth + 1, first[0]
@@ -160,8 +169,50 @@ class Meshgrid(_Graph):
 
     @override
     def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
-        near = _grid_neighbours(n, wrap=False)
-        return ((k, j, 1 / (1 + max(len(near[k]), len(near[j])))) for k in range(n) for j in near[k])
+        return _metropolis(_grid_neighbours(n, wrap=False))
+
+
+def _metropolis(near: Sequence[Sequence[int]]) -> Iterable[_Edge]:
+    return ((k, j, 1 / (1 + max(len(near[k]), len(near[j])))) for k in range(len(near)) for j in near[k])
+
+
+class Graph(_Graph):
+    """Any connected, undirected graph. An edge weighs 1 / (1 + the larger degree), and the rest is on self.
+
+    Args:
+        graph: A networkx graph, an adjacency matrix of 0 and 1, or a list of edges. Labels that are the integers from
+            0 to n − 1 are the workers' numbers, and any others are numbered in the graph's order of nodes.
+        workers: The number of nodes, if it is to be checked.
+    """
+
+    def __init__(self, graph: Any, workers: int | None = None) -> None:
+        self._near = neighbours_in(graph, None if workers is None else arguments.size("workers", workers))
+        self.workers = len(self._near)
+        self._check(self.workers)
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        if n != self.workers:
+            raise ValueError(
+                f"The graph has {self.workers} nodes, but there are {n} workers (or groups, with `group_size`). Pass"
+                f" `workers={self.workers}`."
+            )
+        return _metropolis(self._near)
+
+    @override
+    def _check(self, workers: int) -> None:
+        _check_connected([self._sparse(workers, 0)])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.workers} nodes, {sum(map(len, self._near)) // 2} edges)"
+
+
+class NoMixing(_Graph):
+    """No edges, so every worker trains alone. It is the baseline of a study."""
+
+    @override
+    def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
+        return ()
 
 
 class Torus(_Graph):
@@ -270,6 +321,10 @@ class Matrices(Topology):
     def _known_cycle(self, workers: int) -> int | None:
         return len(self._matrices) if type(self) is Matrices else None
 
+    def __repr__(self) -> str:
+        rows, columns = self._matrices[0].shape
+        return f"{type(self).__name__}({len(self._matrices)} of {rows} x {columns})"
+
 
 def _tensor(matrix: sparse.csr_array, workers: int) -> Tensor:
     return torch.from_numpy(_sized(matrix.toarray(), workers, "The mixing matrix").toarray())
@@ -290,7 +345,7 @@ def _balanced(matrix: Any, name: str) -> np.ndarray:
     try:
         for k, row in enumerate(rows):
             if len(row) != len(rows):
-                raise IndexError(f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.")
+                raise IndexError(f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.{_TO_GRAPH}")
         array = np.array([row.tolist() if isinstance(row, Tensor) else row for row in rows], dtype=np.float64)
     except IndexError as error:
         raise ValueError(str(error)) from None
@@ -302,7 +357,10 @@ def _balanced(matrix: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} has {array[k, j]} in row {k}, column {j}. Weights must be finite and not negative.")
     for line, sums in (("row", array.sum(1)), ("column", array.sum(0))):
         for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():
-            raise ValueError(f"{name} is not doubly stochastic: {line} {k} sums to {sums[k]:.4g}, not to 1.")
+            hint = _TO_GRAPH if np.isin(array, (0, 1)).all() else ""
+            if line == "column" or (abs(array.sum(0) - 1) < 0.01).all():
+                hint = " Rows and columns must both sum to one. `topologies.Graph(matrix > 0)` finds such weights."
+            raise ValueError(f"{name} is not doubly stochastic: {line} {k} sums to {sums[k]:.4g}, not to 1.{hint}")
     for _ in range(10_000):  # Sinkhorn's iteration
         if max(abs(array.sum(0) - 1).max(), abs(array.sum(1) - 1).max()) < 1e-14 * math.sqrt(len(array)):
             return array
@@ -333,6 +391,7 @@ NAMES: dict[str, type[Topology]] = {
     "complete": Complete,
     "one_peer": OnePeer,
     "base2": Base2,
+    "none": NoMixing,
 }
 
 

@@ -1,6 +1,7 @@
 """Checks that have to wait for the device, and so are made only where the run waits for it anyway."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +24,9 @@ class Health:
     """A NaN spreads through exchanges. So before each, the device notes who has one, and the host reads that later."""
 
     def __init__(
-        self, population: Population, roster: Roster, host: Host, rendezvous: Rendezvous, position: Position
+        self, population: Population, roster: Roster, host: Host, rendezvous: Rendezvous, position: Position, wire: Any
     ) -> None:
+        self._wire = wire
         self._population, self._roster, self._host = population, roster, host
         self._rendezvous, self._position = rendezvous, position
         self._conditions: dict[str, Tensor] = {}
@@ -81,27 +83,33 @@ class Health:
             if condition:
                 self._warned.add(message)
                 self._rendezvous.transport.warn(message)
-        if diverged := self._roster.diverged():
-            return dict.fromkeys(diverged, self._position.step)
         sound = self._are_sound().tolist()
         if all(sound):
             self._since.fill_(math.inf)
             return {}
-        names = [worker.index for worker in self._population.workers]
-        if (first := self._roster.workers()[0]).weights is not self._population.replicas[0].weights:
-            names = [first.index]  # between rounds the module holds the server's model
-        pairs = zip(names, sound, self._since.tolist(), strict=False)
+        if (server := self._server()) is not None:  # between rounds the module holds its model
+            return {} if sound[0] else dict.fromkeys(self._roster.diverged() or [server], self._position.step)
+        pairs = zip([worker.index for worker in self._population.workers], sound, self._since.tolist(), strict=True)
         return {name: min(since, self._position.step + 1) for name, fine, since in pairs if not fine}
+
+    def _server(self) -> int | None:
+        first = self._roster.workers()[0]
+        return None if first.weights is self._population.replicas[0].weights else first.index
 
     def refuse(self, everyones: list[Suspects]) -> None:
         suspects = {worker: since for each in everyones for worker, since in each.items()}
         if suspects and not self._host.progress().trial:  # a search for the learning rate diverges on purpose
             first = sorted(worker for worker, since in suspects.items() if since == min(suspects.values()))
             spread = f", and that has spread to {len(suspects) - len(first)} more" if len(suspects) > len(first) else ""
+            who = f"{'workers' if len(first) > 1 else 'worker'} {', '.join(map(str, first))}"
+            advice = "Try a lower learning rate, gradient clipping or more frequent exchanges."
+            if first == [self._server()]:
+                who, advice = "the server", "Its clients' were finite, so check what it does with their models."
+            if self._wire == torch.float16:
+                advice += ' With `compression="fp16"`, a value above 65,504 overflows on the wire. "bf16" has no such limit.'
             raise RuntimeError(
-                f"At step {self._position.step}, the weights or buffers of {'workers' if len(first) > 1 else 'worker'}"
-                f" {', '.join(map(str, first))} are not finite (NaN or inf){spread}. Nothing was saved over the last"
-                " good checkpoint. Try a lower learning rate, gradient clipping or more frequent exchanges."
+                f"At step {self._position.step}, the weights or buffers of {who} are not finite (NaN or inf){spread}."
+                f" Nothing was saved over the last good checkpoint. {advice}"
             )
 
     def check(self) -> None:

@@ -35,7 +35,7 @@ class Replay:
     :meth:`begin`, :meth:`end_epoch`, :meth:`end` and the two methods for the state from its own hooks.
 
     Attributes:
-        total: Sums a tensor over the processes, in place. With one process it is None.
+        total: Sums a tensor over the processes, in place. With one worker it is None.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Replay:
         self._recall: Recall | None = None
         self._storage = torch.empty(0, 0)
         self._updates = self._replaced = 0
-        self.total = None if transport.alone() else Channel("replay", transport).sum
+        self.total: Callable[[Tensor], None] | None = None if transport.alone() else Channel("replay", transport).sum
         progress = host.progress()
         if progress.updates and progress.is_spent() and not progress.resumed:
             transport.warn(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dopt._engine.budget import Budget
@@ -19,6 +19,7 @@ from lightning_dopt._engine.data.plans import Row
 from lightning_dopt._engine.data.rounds import Round, RoundSource
 from lightning_dopt._engine.data.tensors import StackedRow
 from lightning_dopt._engine.exchanges.handle import Handles
+from lightning_dopt._engine.exchanges.ledger import Cost, Ledger
 from lightning_dopt._engine.exchanges.scope import Listener, Scopes
 from lightning_dopt._engine.health import Health
 from lightning_dopt._engine.host import Calls
@@ -112,21 +113,22 @@ class Run:
         self.feed = Feed(around.loaders, self.transport)
 
         self.turns = Turns(population, calls, self.seeds)
-        self.handles = Handles(population, around.budget, self._before_sending)
+        self.ledger = Ledger(self.transport)
+        self.handles = Handles(population, around.budget, self.ledger, self._before_sending)
         self.scopes = Scopes(population, self.transport, position, self.seeds, around.on_exchange)
         gradients = Channel(
             "gradients", self.transport, rule.compression if has_one_model(rule) else None, setting.seed
         )
         if gradients.codec is not None:
             around.budget.claim(shared=1.25 * len(population.workers) * population.weights.schema.nbytes)
-        self.groups = Groups(population, self.turns, calls, self.scopes, gradients, self.seeds)
+        self.groups = Groups(population, self.turns, calls, self.scopes, gradients, self.seeds, self.ledger)
         self._adjusts = getattr(rule.adjust_gradients, "__func__", None) is not Rule.adjust_gradients
         self._updates = Updates(population, self.turns, self.groups, calls, self._new_bunches())
         self._forward = Forward(population, self.turns, self.groups, calls, at_once(rule))
 
         self.federation = self._new_federation() if rule.is_federated else None
         self.roster: Roster = self.federation or Residents(population, self.transport, setting.fresh_states)
-        self.health = Health(population, self.roster, calls, setting.rendezvous, position)
+        self.health = Health(population, self.roster, calls, setting.rendezvous, position, rule.compression)
         self._late_buffers = LateBuffers(population, self.transport, self.roster)
         self.view = View(
             population, self.transport, self.turns, self.handles, self.health, self._consensus, around.on_consensus
@@ -181,7 +183,7 @@ class Run:
         self._late_buffers.settle()
 
     def _new_federation(self) -> Federation:
-        parts = self.population, self.transport, self.turns, self._updates, self.calls
+        parts = self.population, self.transport, self.turns, self._updates, self.calls, self.ledger
         federation = Federation(*parts, self.layout.workers, self.setting.fresh_states)
         self._give_source(federation)
         return federation
@@ -237,12 +239,13 @@ class Run:
         """The rule's hooks for one batch. It raises ``EndEpoch`` if the module asks to end the epoch instead."""
         rule, step, index, every = self.rule, self.position.step + 1, self.position.batch, self.calls.accumulation()
         updates = self._updates if self.federation is None else None
-        batch = Batch(step, index, ends_step, ends_epoch, every, turns, updates, self._forward, self.feed.chosen)
+        parts = turns, updates, self._forward, self.feed.chosen, self.ledger
+        batch = Batch(step, index, ends_step, ends_epoch, every, *parts)
         self.turns.in_step, self.turns.losses, self._updates.may_end_epoch = True, {}, True
         self.turns.skipped = False
         in_round = nullcontext() if self.federation is None else self.federation.round(turns[0])
         try:
-            with self.population.stepping(), in_round, torch.no_grad():
+            with self.ledger.timing(), self.population.stepping(), in_round, torch.no_grad():
                 if index % every == 0:
                     rule.before_step(step)
                 rule.local_update(batch)
@@ -253,8 +256,22 @@ class Run:
             self.handles.receive()
             self.turns.in_step, self.position.last = False, True
             raise
+        except ValueError as error:
+            if self.turns.current is None or "more than 1 value per channel" not in str(error):
+                raise
+            raise ValueError(
+                f"Worker {self.turns.current.worker.index} has a batch of one sample, which BatchNorm can't take. Give"
+                " the DataLoader `drop_last=True`, and every shard a whole batch, as `Dirichlet(min_size=...)` does."
+                f" {error}"
+            ) from error
         finally:
             self.turns.current = None
+
+    def sum(self, name: str, tensor: Tensor) -> None:
+        """Over the processes, in place and at once. Within a step it is part of the training's traffic."""
+        if self.turns.in_step:
+            self.ledger.spend(Cost.of_ring(tensor.nbytes, self.layout.workers))
+        Channel(name, self.transport).sum(tensor)
 
     def adjust_gradients(self, optimizer: Optimizer) -> None:
         """Those of the active worker, in the module."""

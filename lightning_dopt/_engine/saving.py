@@ -88,6 +88,7 @@ def capturing(run: Run) -> Iterator[Saved]:
             "exact": run.exact and not run.turns.in_step,
             "position": asdict(position),
             "exchanges": run.scopes.count,
+            "traffic": run.ledger.state_dict(),
             "in_flight": in_flight,
             "data": run.feed.state_dict(),
             "edits": edits,
@@ -139,6 +140,8 @@ def restore(run: Run, saved: dict[str, Any]) -> list[str]:
     run.rule.load_state_dict(_plain.decode(saved["extra"], population.device, trusted=True))
     population.point(population.workers[0])
     run.scopes.count = saved["exchanges"]
+    if "traffic" in saved:
+        run.ledger.load_state_dict(saved["traffic"])
     return dropped
 
 

@@ -83,13 +83,13 @@ def is_log_step(trainer: pl.Trainer) -> bool:
     return trainer._logger_connector.should_update_logs
 
 
-def publish(trainer: pl.Trainer, metrics: dict[str, Any], to_loggers: bool) -> None:
+def publish(trainer: pl.Trainer, metrics: dict[str, Any], to_loggers: bool, step: int | None = None) -> None:
     """Log from any hook, including those where ``self.log`` is not allowed."""
     connector = trainer._logger_connector
     connector._callback_metrics.update(metrics)
     if to_loggers:
         connector._logged_metrics.update(metrics)
-        connector.log_metrics(metrics)
+        connector.log_metrics(metrics | {"epoch": trainer.current_epoch}, step)
 
 
 def latest_metrics(trainer: pl.Trainer) -> dict[str, Any]:

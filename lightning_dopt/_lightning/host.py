@@ -5,14 +5,12 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_dopt import _seeds
 from lightning_dopt._engine.host import Progress, loss_in
 from lightning_dopt._lightning import hooks
 from lightning_dopt._parent import ReturnsToParent, UpdateForParent
@@ -95,25 +93,3 @@ class TrainerHost:
 
     def return_to_parent(self, instance: ReturnsToParent) -> None:
         return_to_parent(self._trainer, instance)
-
-
-def validate_now(trainer: pl.Trainer) -> list[dict[str, Any]]:
-    """A whole validation run in mid-fit, unseen by callbacks and loggers. Returns what each loader logged."""
-    if not trainer.enable_validation:
-        return []
-    loop, connector, stage = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector, trainer.state.stage
-    # The progress bar stays, deaf to the hooks: Rich draws from a thread, which looks for it among the callbacks.
-    bars = [bar] if (bar := trainer.progress_bar_callback) is not None else []
-    hidden: list[tuple[Any, str, Any]] = [
-        (trainer, "callbacks", bars),
-        *((bar, hook, nothing) for bar in bars for hook in vars(pl.Callback) if hook.startswith("on_validation")),
-        (loop, "_has_run", loop._has_run),
-    ]
-    hidden += [(connector, name, {}) for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")]
-    with patched(*hidden, (connector, "_first_loop_iter", None)), _seeds.preserved(trainer.strategy.root_device):
-        loggers, trainer.loggers = trainer.loggers, [DummyLogger() for _ in trainer.loggers]
-        trainer.validating = True
-        try:
-            return loop.run()
-        finally:
-            trainer.state.stage, trainer.loggers = stage, loggers

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from typing_extensions import override
 
+from lightning_dopt._describing import arguments_of, plain_of
 from lightning_dopt._engine import preflight, saving
 from lightning_dopt._engine.budget import Budget
 from lightning_dopt._engine.comm.agreement import Rendezvous
@@ -33,6 +34,7 @@ from lightning_dopt._lightning.loaders import WorkerLoader, give_loaders_back
 from lightning_dopt._lightning.session import Session
 from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._lightning.storage import Storage
+from lightning_dopt._patching import patched
 from lightning_dopt._seeds import derive
 
 _SHARED_SETTINGS = (
@@ -110,16 +112,15 @@ class Adapter(Storage):
 
     @override
     def __eq__(self, other: object) -> bool:
-        """A Trainer first compares its strategy with "auto". If it then refuses it, it prints :meth:`__repr__`."""
+        """A Trainer first compares its strategy with "auto". If it then refuses it, it prints its ``repr``."""
         self._offered = self._offered or (isinstance(other, str) and other == "auto")
         return self is other
 
     __hash__ = object.__hash__
 
-    @override
-    def __repr__(self) -> str:
+    def _import_hint(self) -> str | None:
         if not self._offered or self._own_accelerator is not None:
-            return super().__repr__()
+            return None
         paths = "`lightning_dopt` for a `lightning.pytorch` Trainer, and from `lightning_dopt.pytorch_lightning`"
         return f"{type(self).__name__}(...). Import it from {paths} for a `pytorch_lightning` one"
 
@@ -206,6 +207,16 @@ class Adapter(Storage):
         if not self.runs_backward and any(isinstance(each, torch.optim.LBFGS) for each in self.optimizers):
             raise ValueError("LBFGS needs exact gradients from its closure, and this is an estimate. Use SGD or Adam.")
         self.check_setup(trainer, setting.layout.workers)
+        self._join_hyperparameters(module, setting.layout.workers)
+
+    def _join_hyperparameters(self, module: pl.LightningModule, workers: int) -> None:
+        """They go with the module's, since TensorBoard takes only one set."""
+        given = {"strategy": type(self).__name__} | arguments_of(self) | {"workers": workers}
+        ours = {f"dopt/{name}": plain_of(value) for name, value in given.items()}
+        joined = {**(module.hparams_initial if module._log_hyperparams else {}), **ours}
+        self._until_teardown.enter_context(
+            patched((module, "_hparams_initial", joined), (module, "_log_hyperparams", True))
+        )
 
     def _budget(self, layout: Layout) -> Budget:
         trainer, module = self._trainer, self._trainer.lightning_module

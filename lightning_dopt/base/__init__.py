@@ -1,6 +1,7 @@
 """The base class of all strategies, and the tools that rules and callbacks are written with."""
 
 from lightning_dopt._engine.exchanges.gather import Gather
+from lightning_dopt._engine.exchanges.ledger import Traffic
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.exchanges.neighbours import Neighbours
 from lightning_dopt._engine.exchanges.scope import Exchange
@@ -14,7 +15,7 @@ from lightning_dopt.base.clients import Clients
 from lightning_dopt.base.fit import Fit
 from lightning_dopt.base.monitor import Monitor
 from lightning_dopt.base.strategy import WorkerStrategy
-from lightning_dopt.base.world import Traffic, World
+from lightning_dopt.base.world import World
 
 __all__ = [
     "Batch",

@@ -16,8 +16,9 @@ from lightning_dopt._engine.layout import Layout
 from lightning_dopt._engine.replay import Replay
 from lightning_dopt._engine.run import Run
 from lightning_dopt._lightning import hooks
-from lightning_dopt._lightning.host import TrainerHost, progress_of, validate_now
+from lightning_dopt._lightning.host import TrainerHost, progress_of
 from lightning_dopt._lightning.loaders import training_loaders
+from lightning_dopt._lightning.scoring import validate_now, validate_workers
 from lightning_dopt.base.strategy import WorkerStrategy
 from lightning_dopt.base.world import World
 from lightning_dopt.memory import EpisodicMemory
@@ -64,7 +65,8 @@ class Fit:
     def log(self, metrics: Mapping[str, float]) -> None:
         """Send numbers to the loggers and to ``callback_metrics``, also from hooks that ``self.log`` refuses."""
         tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
-        hooks.publish(self._trainer, tensors, to_loggers=True)
+        # Lightning's loggers number the steps from 0.
+        hooks.publish(self._trainer, tensors, to_loggers=True, step=self._run and max(0, self.world.step - 1))
 
     def consensus(self) -> AbstractContextManager[None]:
         """The module holds the consensus in here. All processes must enter."""
@@ -74,6 +76,13 @@ class Fit:
         """Validate the consensus now, unseen by callbacks and loggers. Returns what was logged for each loader."""
         with self.consensus():
             return validate_now(self._trainer)
+
+    def validate_workers(self, matched: bool = False) -> dict[str, list[float]]:
+        """As :meth:`validate`, with each worker's own model. Returns each metric's values. All processes must call it.
+
+        With ``matched``, a worker gets a share of the validation set that has the label mix of its training shard.
+        """
+        return validate_workers(self._trainer, self.world._run, matched)
 
     def ends_task(self, epochs_per_task: int | None = None) -> bool:
         """At the end of an epoch: whether it completes a task of that many epochs, or no other epoch follows."""

@@ -8,13 +8,14 @@ from typing import Any
 import lightning.pytorch as pl
 from typing_extensions import override
 
+from lightning_dopt._describing import Described
 from lightning_dopt._lightning.hooks import ignores_weights
 from lightning_dopt._lightning.host import return_to_parent
 from lightning_dopt._parent import ReturnsToParent
 from lightning_dopt.base.fit import Fit
 
 
-class Monitor(ReturnsToParent, pl.Callback):
+class Monitor(Described, ReturnsToParent, pl.Callback):
     """A callback with a history, which is logged, saved in checkpoints and returned from forked processes.
 
     A subclass calls :meth:`record`. Where it overrides a hook of this class, it calls that too.

@@ -9,6 +9,7 @@ import numpy as np
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_dopt import arguments
+from lightning_dopt._describing import call_of
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.rule import has_one_model
 from lightning_dopt._engine.run import Run
@@ -18,7 +19,7 @@ from lightning_dopt._lightning.strategy import Adapter
 from lightning_dopt.arguments import CountOrZero, Size, declared, one_of
 from lightning_dopt.base.world import World
 from lightning_dopt.codecs import Compression
-from lightning_dopt.partitions import PartitionLike
+from lightning_dopt.partitions import PartitionLike, _Given
 from lightning_dopt.vector import Vector
 
 
@@ -38,7 +39,7 @@ class WorkerStrategy(Adapter):
     Args:
         workers: Any number from the number of processes up. ``None`` gives one for each process.
         partition: Each worker's data: ``None`` (as under DDP), ``"iid"``, ``"replicate"``, ``"datasets"``, a
-            ``Partition`` or a list of index lists.
+            ``Partition``, or a list or dict with each worker's indices or ``Subset``.
         compression: The form in which the rule's messages travel: ``"bf16"``, ``"fp16"``, ``"int8"``, ``"int4"`` or a
             ``Codec``, such as ``TopK(1 / 32)``.
         group_size: This many consecutive workers share weights and average gradients; or ``"node"``.
@@ -73,7 +74,7 @@ class WorkerStrategy(Adapter):
             start_method = arguments.choice("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
         limit, name = arguments.duration("timeout", timeout), type(self).__name__
         super().__init__(start_method, limit, process_group_backend, cluster_environment)
-        if self.workers is None and isinstance(self.partition, list):
+        if self.workers is None and isinstance(self.partition, list | _Given):
             self.workers = len(self.partition)
         if self.group_size != 1 and (has_one_model(self) or self.is_federated):
             why = "its clients train one by one" if self.is_federated else "all its workers share their weights"
@@ -82,6 +83,9 @@ class WorkerStrategy(Adapter):
             raise ValueError(f"`group_size={self.group_size}` does not divide `workers={self.workers}`.")
         if self.compression is not None and not self.runs_backward:
             raise TypeError(f"{name} takes no `compression`, since it sends no gradients and no weights.")
+
+    def __repr__(self) -> str:
+        return self._import_hint() or call_of(self, routine=arguments.parameters_of(WorkerStrategy))
 
     def _current_run(self) -> Run:
         if self._session is None:

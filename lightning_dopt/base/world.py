@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +18,7 @@ from lightning_dopt._engine.exchanges.complete import AllToAll
 from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
 from lightning_dopt._engine.exchanges.gather import BufferMean, Gather
 from lightning_dopt._engine.exchanges.handle import in_layout
+from lightning_dopt._engine.exchanges.ledger import Traffic
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.exchanges.neighbours import Neighbours
 from lightning_dopt._engine.exchanges.point_to_point import PointToPoint
@@ -47,15 +48,6 @@ _LIKE: dict[str, Kind] = {
     "buffers": "buffers",
     "scratch": "scratch",
 }
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """This process's totals so far."""
-
-    bytes_sent: float
-    seconds_waited: float
-    exchanges: int
 
 
 class World:
@@ -190,6 +182,7 @@ class World:
             raise ValueError("A rule can have one replay, and only if its `synchronous_steps` is `math.inf`.")
         parts = run.calls, run.transport, run.setting.seed, lambda: run.feed.sources
         run.replay = Replay(*parts, memory, each_task, epochs_per_task, run.population)
+        run.replay.total = partial(run.sum, "replay") if self.members > 1 else None
         return run.replay
 
     # Exchanges
@@ -286,7 +279,7 @@ class World:
     def sum(self, name: str, tensor: Tensor) -> Tensor:
         """Sum a small tensor over the processes, in place and at once."""
         self._run.turns.require_all(name)
-        Channel(name, self._run.transport).sum(tensor)
+        self._run.sum(name, tensor)
         return tensor
 
     def exact_mean(self, vectors: Sequence[Vector], origins: Sequence[Vector] = ()) -> Vector:
@@ -354,9 +347,8 @@ class World:
 
     @property
     def traffic(self) -> Traffic:
-        """What this process has sent and waited for."""
-        transport = self._run.transport
-        return Traffic(transport.bytes_sent, transport.seconds_waited, self._run.scopes.count)
+        """What this process has sent and waited for, and what a cluster would have."""
+        return self._run.ledger.traffic(self._run.scopes.count, self.members)
 
     # Randomness
 

@@ -11,6 +11,7 @@ from lightning_dopt.callbacks.monitors import (
     TrafficMonitor,
 )
 from lightning_dopt.callbacks.projection import GradientProjection
+from lightning_dopt.callbacks.worker_validation import WorkerValidation
 
 __all__ = [
     "BatchNormRecalibration",
@@ -22,4 +23,5 @@ __all__ = [
     "RuleMonitor",
     "SearchMonitor",
     "TrafficMonitor",
+    "WorkerValidation",
 ]

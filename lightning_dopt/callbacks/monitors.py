@@ -102,13 +102,29 @@ def _spreads(world: World, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 class TrafficMonitor(_StepMonitor):
-    """What this process has sent, at each logging step and at the end. It costs no traffic.
+    """The run's traffic, at each logging step and at the end. It costs none itself.
 
-    Logs the running totals ``dopt/bytes_sent`` and ``dopt/exchanges``, and ``dopt/wait_fraction``, the share of time
-    spent waiting for other processes. Under NCCL it is the device that waits, which is timed by its events.
+    It logs the running totals ``dopt/exchanges`` and ``dopt/bytes_per_worker``, which is what a worker would have sent
+    on average if each were a host of its own. For this process it logs ``dopt/bytes_sent`` and ``dopt/wait_fraction``,
+    the share of time spent waiting for others. Under NCCL it is the device that waits, which is timed by its events.
+
+    Args:
+        mbit: Also log ``dopt/simulated_seconds``, the time so far on such hosts with links of this rate in each
+            direction.
+        latency: The seconds that a message takes on those links, beside the time for its bytes.
+        step_seconds: The time that a worker's step computes there. By default it is measured. In a federated rule,
+            it is the time for one of a client's steps.
     """
 
     _unrecorded: tuple[Traffic, float] | None = None
+
+    def __init__(self, mbit: float | None = None, latency: float = 0.0, step_seconds: float | None = None) -> None:
+        super().__init__()
+        self.mbit = None if mbit is None else arguments.real("mbit", mbit)
+        self.latency = arguments.real("latency", latency, "[0, inf)")
+        self.step_seconds = None if step_seconds is None else arguments.real("step_seconds", step_seconds, "[0, inf)")
+        if mbit is None and (self.latency or step_seconds is not None):
+            raise ValueError("`latency` and `step_seconds` describe simulated hosts, which need a rate. Pass `mbit=`.")
 
     @override
     @ignores_weights
@@ -131,7 +147,10 @@ class TrafficMonitor(_StepMonitor):
                 "bytes_sent": sent + traffic.bytes_sent,
                 "exchanges": traffic.exchanges,
                 "wait_fraction": (waited + traffic.seconds_waited) / seconds,
+                "bytes_per_worker": traffic.bytes_per_worker,
             }
+            if self.mbit is not None:
+                values["simulated_seconds"] = traffic.simulated_seconds(self.mbit, self.latency, self.step_seconds)
             self.record(trainer, values, seconds)
 
 

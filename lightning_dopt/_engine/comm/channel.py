@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_dopt import _seeds
 from lightning_dopt._engine.comm.swaps import Request, Swap
 from lightning_dopt._engine.comm.transport import Ranks, Transport
-from lightning_dopt._engine.comm.wire import Piece, is_ours, pieces_of
+from lightning_dopt._engine.comm.wire import Piece, bytes_of, is_ours, pieces_of
 from lightning_dopt._engine.profiling import label
 from lightning_dopt._flat import Schema
 from lightning_dopt.codecs import Codec
@@ -38,10 +38,17 @@ class Channel:
         self.cast = None if isinstance(compression, Codec) else compression
         self._seed = _seeds.derive(seed, _seeds.Stream.CODEC, zlib.crc32(name.encode()))
         self._requests: list[Request] = []
+        self._measured: tuple[Schema | None, int] = None, 0
 
     def pieces(self, schema: Schema, shares: int = 1) -> list[Piece]:
         with self.encoding(0):
             return pieces_of(schema.on(self.device), self.compression, shares)
+
+    def message_bytes(self, schema: Schema) -> int:
+        """Of one worker's vector."""
+        if self._measured[0] is not schema:
+            self._measured = schema, bytes_of(self.pieces(schema))
+        return self._measured[1]
 
     def encoding(self, *keys: int) -> AbstractContextManager[None]:
         """A user's codec may draw random numbers. In here they depend on the step and ``keys``, and on no layout."""

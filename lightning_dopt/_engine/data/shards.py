@@ -8,12 +8,12 @@ from torch.utils.data import ConcatDataset, Subset
 
 from lightning_dopt._labels import class_indices
 from lightning_dopt._seeds import Stream, numpy_generator
-from lightning_dopt.partitions import Dirichlet, LabelShards, Partition
+from lightning_dopt.partitions import Dirichlet, LabelShards, Partition, _Given
 
 
 def shards_without(withheld: np.ndarray, partition: Any, dataset: Any, workers: int, seed: int) -> list[np.ndarray]:
     """As :func:`shards_of`, with some samples given to nobody."""
-    if len(withheld) and (partition == "iid" or isinstance(partition, Partition)):
+    if len(withheld) and (partition == "iid" or isinstance(partition, Partition)) and not isinstance(partition, _Given):
         rest = np.setdiff1d(np.arange(len(dataset)), withheld)
         if isinstance(partition, Dirichlet | LabelShards):
             partition = copy.copy(partition)

@@ -76,6 +76,11 @@ class Collective(Handle, Generic[Result]):
             self._known_schemas = self._selection.schemas(self._population, self._carries_buffers)
         return self._known_schemas
 
+    @property
+    def _hosts(self) -> int:
+        """The workers that take part."""
+        return self._population.layout.groups if self._server is None else len(self._server.places)
+
     def add(self, worker: Worker, vector: Vector, origin: Vector | None = None, share: float | None = None) -> None:
         """Put in one worker's ``vector − origin``. The vector may be changed or reused afterwards.
 
@@ -89,7 +94,6 @@ class Collective(Handle, Generic[Result]):
         self._kind = "change" if origin is not None else self._population.kind_of(vector)
         if self._server is None and self._population.layout.leader_of(worker.index) != self._transport.rank:
             return
-        count = self._population.layout.groups if self._server is None else len(self._server.places)
         weights, buffers = self._schemas
         weights = weights.on(self._channel.device)
         with self._channel.starting():
@@ -99,7 +103,7 @@ class Collective(Handle, Generic[Result]):
                 in_layout(vector, weights),
                 None if origin is None else in_layout(origin, weights),
                 in_layout(worker.buffers, buffers),
-                1 / count if share is None else float(share),
+                1 / self._hosts if share is None else float(share),
             )
             self._note(term)
             if self._holds:
@@ -126,7 +130,8 @@ class Collective(Handle, Generic[Result]):
             while self._held:
                 self._include(self._held.pop(0))
             self._send()
-        self._added, self._arrived, self.in_flight = set(), False, True
+        self._added, self._arrived = set(), False
+        self._took_off()
         return self
 
     def peek(self) -> Result:
@@ -139,7 +144,7 @@ class Collective(Handle, Generic[Result]):
         """Finish the exchange, and return its result. The next exchange of this name may overwrite it."""
         result = self.peek()
         self._mix_buffers()
-        self.in_flight = False
+        self._landed()
         return result
 
     @override

@@ -5,7 +5,8 @@ from typing_extensions import override
 from lightning_dopt._engine.budget import size_text
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.sums import nbytes
-from lightning_dopt._engine.exchanges.mean import ModelSum, fields_of, mix_buffers
+from lightning_dopt._engine.exchanges.ledger import Cost
+from lightning_dopt._engine.exchanges.mean import ModelSum, cost_of_sum, fields_of, mix_buffers
 from lightning_dopt._engine.exchanges.neighbours import Models, Neighbours
 from lightning_dopt._engine.exchanges.routes import Router
 from lightning_dopt._engine.position import Position
@@ -69,6 +70,10 @@ class AllToAll(Neighbours):
     @override
     def _models(self) -> tuple[float, float]:
         return 1, 1 if self._last_mean is None else 2
+
+    @override
+    def _cost(self) -> Cost:
+        return cost_of_sum(self._channel, *self._schemas, self._population.layout.groups)
 
     @override
     def _describe_traffic(self) -> str:

@@ -8,8 +8,9 @@ from typing_extensions import override
 from lightning_dopt._engine.budget import size_text
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.swaps import Swap
-from lightning_dopt._engine.comm.wire import Packets, Piece, bytes_of, decoded
+from lightning_dopt._engine.comm.wire import Packets, Piece, decoded
 from lightning_dopt._engine.exchanges.collective import Collective, Selection, Term
+from lightning_dopt._engine.exchanges.ledger import Cost
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.exchanges.relay import relay_result
 from lightning_dopt._engine.workers.population import Population
@@ -144,7 +145,12 @@ class Gather(Collective[dict[int, Vector]]):
         return 1, 0 if self._server else self._population.layout.groups
 
     @override
+    def _cost(self) -> Cost:
+        size = self._channel.message_bytes(self._schemas[0]) * max(0, self._hosts - 1)
+        return Cost(size * len(self._order), size, 1)
+
+    @override
     def _describe(self) -> list[str]:
-        size = size_text(bytes_of(self._channel.pieces(self._schemas[0])))
+        size = size_text(self._channel.message_bytes(self._schemas[0]))
         when = "every round" if self._server else self._every()
         return [f"bytes per exchange: {size} from each worker to every other process, {when}"]

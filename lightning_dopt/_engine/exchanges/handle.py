@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_dopt._engine.budget import Budget
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.wire import Packets, Piece
+from lightning_dopt._engine.exchanges.ledger import Cost, Ledger
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.state import PerWorker
 from lightning_dopt._engine.workers.stores import Kind
@@ -27,6 +28,7 @@ class Handle(ABC):
     """
 
     _require_all_workers: Callable[[str], None]
+    _ledger: Ledger
     _may_last = True
     _errors: PerWorker[Vector] | None = None
     _known_pieces: tuple[Schema | None, Sequence[Piece]] = None, ()
@@ -82,6 +84,15 @@ class Handle(ABC):
                 f" {len(self._population.replicas)} `world.workers`."
             )
 
+    def _took_off(self) -> None:
+        layout, size = self._population.layout, self._population.weights.schema.nbytes
+        self._ledger.start(self._channel.name, self._cost().relayed(size, layout.groups, layout.group_size))
+        self.in_flight = True
+
+    def _landed(self) -> None:
+        self._ledger.finish(self._channel.name)
+        self.in_flight = False
+
     def _every(self) -> str:
         return "at every step" if self._period == 1 else f"every {self._period} steps"
 
@@ -122,6 +133,10 @@ class Handle(ABC):
         """The copies of the model that it holds for each worker, and for the process."""
 
     @abstractmethod
+    def _cost(self) -> Cost:
+        """Of what has just been started, if every worker were a host."""
+
+    @abstractmethod
     def _describe(self) -> list[str]:
         """Lines for the summary at the start."""
 
@@ -132,8 +147,11 @@ H = TypeVar("H", bound=Handle)
 class Handles:
     """A run's named exchanges. One in flight survives a checkpoint and a change of the model in the same way."""
 
-    def __init__(self, population: Population, budget: Budget, require_all_workers: Callable[[str], None]) -> None:
-        self._population, self._budget, self._require_all_workers = population, budget, require_all_workers
+    def __init__(
+        self, population: Population, budget: Budget, ledger: Ledger, require_all_workers: Callable[[str], None]
+    ) -> None:
+        self._population, self._budget, self._ledger = population, budget, ledger
+        self._require_all_workers = require_all_workers
         self.named: dict[str, Handle] = {}
         population.around_changes.append(self._following_a_change)
 
@@ -144,7 +162,7 @@ class Handles:
         each, shared = (count * self._population.weights.schema.nbytes for count in handle._models())
         if handle._channel.device == self._population.device:
             self._budget.claim(each, shared)
-        self.named[name], handle._require_all_workers = handle, self._require_all_workers
+        self.named[name], handle._require_all_workers, handle._ledger = handle, self._require_all_workers, self._ledger
         return handle
 
     def _in_flight(self) -> dict[str, Handle]:

@@ -1,6 +1,7 @@
 """The weighted mean of the workers' vectors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from lightning_dopt._engine.comm.coded import CodedSum, Senders, describe
 from lightning_dopt._engine.comm.sums import Field, Sum, nbytes
 from lightning_dopt._engine.exchanges.collective import Collective, Selection, Term
 from lightning_dopt._engine.exchanges.handle import floats_of, in_layout
+from lightning_dopt._engine.exchanges.ledger import Cost
 from lightning_dopt._engine.exchanges.relay import relay_buffers, relay_result
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.server import Unaveraged
 from lightning_dopt._engine.workers.stores import stack_behind, stacked
 from lightning_dopt._flat import Schema, widened
+from lightning_dopt.codecs import Integers
 from lightning_dopt.vector import Vector
 
 
@@ -24,6 +27,17 @@ def fields_of(channel: Channel, weights: Schema, buffers: Schema, one_term: bool
     """Buffers are summed in float64, so that entries that are equal on all workers can be told."""
     floats = [Field(size, torch.float64, widened(part)) for part, size in buffers.float_sizes.items()]
     return [Field.of_weights(channel, part, size, one_term) for part, size in weights.sizes.items()] + floats
+
+
+def cost_of_sum(channel: Channel, weights: Schema, buffers: Schema, hosts: int) -> Cost:
+    if channel.codec is None:
+        return Cost.of_ring(nbytes(fields_of(channel, weights, buffers)), hosts)
+    size = channel.message_bytes(weights)
+    if isinstance(channel.codec, Integers):  # an all-to-all, and then an all-gather
+        coded = replace(Cost.of_ring(size, hosts), messages=2)
+    else:
+        coded = Cost.of_gather(size, hosts)
+    return coded.beside(Cost.of_ring(nbytes(fields_of(channel, weights.only(()), buffers)), hosts))
 
 
 class ModelSum:
@@ -151,7 +165,7 @@ class Mean(Collective[Vector]):
 
     @override
     def _send(self) -> None:
-        self._terms = self._population.layout.groups if self._server is None else len(self._server.cohort)
+        self._terms = self._hosts
         if self._server is not None and self._rest is not None:
             self._terms = self._rest.apply(self._transport, self._server.buffers)
         assert self._sum is not None
@@ -247,6 +261,10 @@ class Mean(Collective[Vector]):
     def _models(self) -> tuple[float, float]:
         share = self._schemas[0].nbytes / max(1, self._population.weights.schema.nbytes)
         return 0 if self._errors is None else 1.25 * share, share
+
+    @override
+    def _cost(self) -> Cost:
+        return cost_of_sum(self._channel, *self._schemas, self._hosts)
 
     @override
     def _describe(self) -> list[str]:

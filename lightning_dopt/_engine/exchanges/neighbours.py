@@ -46,7 +46,7 @@ class Neighbours(Handle):
         self._number = self._position.step // self._period if number is None else number
         with self._channel.starting():
             self._send(self._led(vectors, [replica.buffers for replica in self._population.replicas]))
-        self.in_flight = True
+        self._took_off()
         return self
 
     def add_to(self, vectors: Sequence[Vector], alpha: float = 1.0) -> None:
@@ -64,7 +64,7 @@ class Neighbours(Handle):
             for vector, mixed in zip(vectors, flat, strict=True):
                 if mixed is not vector:
                     vector.copy_(mixed)
-        self.in_flight = False
+        self._landed()
 
     def _led(self, vectors: Sequence[Vector], buffers: Sequence[Vector]) -> Models:
         weights = self._population.weights.schema

@@ -8,6 +8,7 @@ from typing_extensions import override
 from lightning_dopt._engine.budget import size_text
 from lightning_dopt._engine.comm.swaps import Swap
 from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of, pieces_of
+from lightning_dopt._engine.exchanges.ledger import Cost
 from lightning_dopt._engine.exchanges.mixing import Mixer, mix_rows, patterns_of
 from lightning_dopt._engine.exchanges.neighbours import Models, Neighbours
 from lightning_dopt._engine.exchanges.routes import Routes
@@ -143,6 +144,10 @@ class PointToPoint(Neighbours):
     def _models(self) -> tuple[float, float]:
         size = self._usual.nbytes / max(1, self._schemas[0].nbytes)
         return size, 0 if self._transport.alone() else 2 * size
+
+    @override
+    def _cost(self) -> Cost:
+        return Cost(self._routes.edges * self._usual.nbytes, self._routes.degree * self._usual.nbytes, 1)
 
     @override
     def _describe_traffic(self) -> str:

@@ -20,6 +20,9 @@ class Routes:
     sends: dict[int, list[int]]
     """For each peer process, the groups that go to it."""
     receives: dict[int, list[int]]
+    edges: int
+    degree: int
+    """Of the whole graph: the most edges that leave one group, or that reach one."""
     patterns: list[Pattern] | None = None
     """``takes`` as tensors, once they have been needed."""
 
@@ -41,7 +44,9 @@ class Routes:
             elif source == layout.rank:
                 sends.setdefault(target, set()).add(giver)
         outgoing, incoming = ({peer: sorted(groups) for peer, groups in side.items()} for side in (sends, receives))
-        return cls(takes, outgoing, incoming)
+        used = (takers != givers) & (edges.data != 0)
+        degree = max(np.bincount(ends[used], minlength=1).max() for ends in (takers, givers))
+        return cls(takes, outgoing, incoming, int(used.sum()), int(degree))
 
 
 class Router:

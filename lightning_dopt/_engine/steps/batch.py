@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine.exchanges.ledger import Ledger
 from lightning_dopt._engine.steps.forward import Estimate, Forward
 from lightning_dopt._engine.steps.turns import Turn
 from lightning_dopt._engine.steps.updates import Updates
@@ -35,6 +36,7 @@ class Batch:
     _updates: Updates | None
     _forward: Forward
     _numbers: Callable[[int], Tensor]
+    _ledger: Ledger
 
     @property
     def workers(self) -> range:
@@ -57,6 +59,7 @@ class Batch:
                 "A rule with `choose_cohort` has no batch for all workers. In its `local_update`, go through"
                 " `world.clients.train()`."
             )
+        self._ledger.compute(1 / self.accumulation, len(self._turns) / self.accumulation)
         self._updates.train_all(self._turns, self.ends_step, estimate and partial(self._forward.passes, estimate))
 
     def losses(self, worker: int, moves: Generator[Any, None, None], count: int) -> Tensor:

@@ -14,11 +14,12 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.rounds import Round, RoundSource, spread
+from lightning_dopt._engine.exchanges.ledger import Ledger
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.steps.updates import Updates
 from lightning_dopt._engine.workers.clients import ClientStore, trimmed
-from lightning_dopt._engine.workers.overlay import Key
+from lightning_dopt._engine.workers.overlay import Key, Values
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.server import Server, Unaveraged
@@ -52,11 +53,12 @@ class Federation:
         turns: Turns,
         updates: Updates,
         calls: Calls,
+        ledger: Ledger,
         clients: int,
         fresh_states: Mapping[Optimizer, dict],
     ) -> None:
         self._population, self._transport, self._turns = population, transport, turns
-        self._updates, self._calls, self._count = updates, calls, clients
+        self._updates, self._calls, self._ledger, self._count = updates, calls, ledger, clients
         self.server = Server(population, clients)
         self._store = ClientStore(population, self.server, fresh_states)
         self.keeps_optimizers = False
@@ -144,10 +146,16 @@ class Federation:
             first = min(turns, key=lambda turn: turn.worker.index)
             self._shown.batch, self._shown.output = first.batch, first.output
 
+    def _count_compute(self, batches: Mapping[int, int], places: Mapping[int, int]) -> None:
+        own = sum(count for client, count in batches.items() if places[client] == self._transport.rank)
+        every = self._calls.accumulation()
+        self._ledger.compute(max(batches.values(), default=0) / every, own / every)
+
     def train_server(self) -> None:
         """On process 0, which then hands the result to the others."""
         self._require_next("server")
         server, rest = self.server, Unaveraged(self._population, self._population.parameters)
+        self._count_compute({self._count: self.source.server_steps}, {self._count: 0})
         if self._transport.rank == 0:
             self._train({self._count: self.source.server_steps})
             self._store.save(set(), keeps_optimizer=True)
@@ -161,6 +169,7 @@ class Federation:
     def train_clients(self) -> Iterator[Worker]:
         self._require_next("clients")
         plan, personal, reports = self.source.round, self.server.personal_names(), {}
+        self._count_compute(plan.steps, plan.places)
         for client, report in (
             pair for each in plan.sittings(self._transport.rank) for pair in self._train(each).items()
         ):
@@ -251,6 +260,12 @@ class Federation:
     def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
         self._store.catch_up()
         return iter(self._store.records.items())
+
+    def models(self) -> Iterator[tuple[int, dict[str, Tensor], Values]]:
+        self._store.catch_up()
+        for client in range(self._count):
+            if self._homes.get(client, client % self._transport.size) == self._transport.rank:
+                yield client, *self._store.own_model(client)
 
     def header(self) -> dict[str, Any]:
         kept = {"personal": sorted(self.server.personal_names()), "optimizers": self.keeps_optimizers}

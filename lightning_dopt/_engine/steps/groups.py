@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.exchanges.buckets import Members
 from lightning_dopt._engine.exchanges.gradients import GradientMean
+from lightning_dopt._engine.exchanges.ledger import Ledger
+from lightning_dopt._engine.exchanges.mean import cost_of_sum
 from lightning_dopt._engine.exchanges.scope import Scopes
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.turns import Turn, Turns
@@ -26,10 +29,10 @@ class Groups:
     """The members' gradients are averaged over ``channel``, and the optimizer steps once for all."""
 
     def __init__(
-        self, population: Population, turns: Turns, calls: Calls, scopes: Scopes, channel: Channel, seeds: Seeds
+        self, population: Population, turns: Turns, calls: Calls, scopes: Scopes, channel: Channel, seeds: Seeds, ledger: Ledger
     ) -> None:
         self._population, self._turns, self._calls = population, turns, calls
-        self._scopes, self._channel, self._seeds = scopes, channel, seeds
+        self._scopes, self._channel, self._seeds, self._ledger = scopes, channel, seeds, ledger
         self._means: dict[ReplicaState | None, GradientMean] = {}
         self._after_backward: Values | None = None
         embeddings = (m for m in population.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
@@ -74,6 +77,10 @@ class Groups:
         for (worker, gradients), loss in zip(held.items(), losses, strict=False):
             mean.add(worker, [gradients.get(name) for name in mean.schema.names], loss)
         means, loss = mean.finish()
+        if replica.row == 0:  # once for all groups. The last backward pass hides it.
+            cost = cost_of_sum(self._channel, mean.schema, mean.schema.only(()), population.layout.group_size)
+            hidden = 2 / 3 / self._calls.accumulation()
+            self._ledger.spend(replace(cost, total=cost.total * population.layout.groups), hidden)
         population.switch(replica.members[0])
         population.set_gradients(dict(zip(population.differentiated.tensors, means, strict=True)))
         first = replica.index * population.layout.group_size

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.workers.optimizers import copy_state
-from lightning_dopt._engine.workers.overlay import Key
+from lightning_dopt._engine.workers.overlay import Key, Values
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records, on_host
 from lightning_dopt._engine.workers.server import Server
@@ -83,6 +83,13 @@ class ClientStore:
             self._codec.into_worker(worker, self.records[client])
             self._codec.into_replica(replica, self.records[client]["replica"])
         population.point(worker)
+
+    def own_model(self, client: int) -> tuple[dict[str, Tensor], Values]:
+        """The entries and attributes that the client remembers."""
+        if (record := self.records.get(client)) is None:
+            return {}, {}
+        entries = {name: value for each in self._entries(record) for name, value in each.items()}
+        return entries, self._codec.attributes_in(record)
 
     def _reset_declared_state(self, row: int) -> None:
         for store in self._population.stores.values():

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
 from lightning_dopt._engine.workers.optimizers import copy_state
-from lightning_dopt._engine.workers.overlay import Key
+from lightning_dopt._engine.workers.overlay import Key, Values
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.state import ReplicaState, Worker
@@ -41,6 +41,9 @@ class Roster(Protocol):
 
     def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
         """This process's workers, for a checkpoint."""
+
+    def models(self) -> Iterator[tuple[int, dict[str, Tensor], Values]]:
+        """This process's share of all workers, each with the entries and the attributes that are its own."""
 
     def header(self) -> Record:
         """What a checkpoint holds of all workers together."""
@@ -98,6 +101,11 @@ class Residents:
             if replica.leads and worker is replica.members[0]:
                 record["replica"] = codec.of_replica(replica, weights)
             yield worker.index, record
+
+    def models(self) -> Iterator[tuple[int, dict[str, Tensor], Values]]:
+        for worker in self._population.workers:
+            replica, frozen = worker.replica, self._population.frozen.originals
+            yield worker.index, frozen | replica.written | replica.weights.named | worker.buffers.named, worker.attributes
 
     def header(self) -> Record:
         return {}

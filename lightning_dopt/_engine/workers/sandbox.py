@@ -1,6 +1,6 @@
 """Undoing a forward pass."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,9 @@ from torchmetrics import Metric
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.host import Host
 from lightning_dopt._engine.workers.optimizers import settings_of
-from lightning_dopt._engine.workers.overlay import rebound
+from lightning_dopt._engine.workers.overlay import Values, rebound
 from lightning_dopt._engine.workers.population import Population
-from lightning_dopt._engine.workers.records import Records
+from lightning_dopt._engine.workers.records import Records, on_host
 from lightning_dopt._patching import nothing
 from lightning_dopt._plain import leaves
 
@@ -85,3 +85,22 @@ def with_first_attributes(population: Population, transport: Transport) -> Itera
         yield
     finally:
         population.show_attributes(own)
+
+
+@contextmanager
+def standing_in(population: Population, entries: Mapping[str, Tensor], attributes: Values) -> Iterator[None]:
+    """The consensus that is showing takes one worker's values for a while. What is done in here leaves no trace."""
+    shown = population.parameters | population.buffers.named
+    names = [name for name in entries.keys() & shown.keys() if entries[name].data_ptr() != shown[name].data_ptr()]
+    before = on_host({name: shown[name] for name in names})
+    population.show_attributes(attributes)
+    snapshot = Snapshot(population.module, (), population)
+    try:
+        for name in names:
+            shown[name].data.copy_(entries[name])
+        yield
+    finally:
+        snapshot.restore()
+        for name in names:
+            shown[name].data.copy_(before[name])
+        population.show_attributes(population.active.attributes)

@@ -1,0 +1,86 @@
+"""The records of monitors and loggers, joined into curves."""
+
+import csv
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_dopt import arguments
+
+
+class _Point(NamedTuple):
+    step: float
+    """The steps done. A logger numbers them from 0, so its own number is one less."""
+    name: str
+    value: Any
+    is_logged: bool
+
+
+def _points(source: Any) -> Iterator[_Point]:
+    if isinstance(source, Mapping):
+        yield from (_Point(float(source["step"]), name, value, False) for name, value in source.items())
+    elif hasattr(source, "log_dir"):  # a CSVLogger
+        yield from _points(os.path.join(source.log_dir, "metrics.csv"))
+    elif isinstance(source, str | os.PathLike):
+        with open(source, newline="", encoding="utf-8-sig") as file:
+            rows = csv.DictReader(file)
+            if "step" not in (rows.fieldnames or []):
+                raise ValueError(f"{source} is not a CSVLogger's metrics.csv: its first line has no column 'step'.")
+            # A resumed run may log a step again.
+            latest = {(float(row["step"]), name): value for row in rows for name, value in row.items() if value}
+        yield from (_Point(step + 1, name, value, True) for (step, name), value in latest.items())
+    elif isinstance(history := getattr(source, "history", source), Iterable):
+        for part in history:
+            yield from _points(part)
+    else:
+        raise TypeError(f"A run is made of monitors, histories, CSVLoggers and paths, not {type(source).__name__}.")
+
+
+def _series(name: str, points: Sequence[_Point], wanted: str, advice: str, warns: bool) -> np.ndarray:
+    values: dict[float, float] = {}
+    for point in (each for each in points if each.name == wanted):
+        before, values[point.step] = values.get(point.step), float(point.value)
+        if warns and before is not None and not np.isclose(before, values[point.step], atol=0, equal_nan=True):
+            warns = False
+            warnings.warn(
+                f"The run {name!r} has different values of {wanted!r} for one step, and only the last is drawn. A list"
+                f" is one run. For several seeds, nest them: {{{name!r}: [[seed_0], [seed_1]]}}.",
+                stacklevel=5,
+            )
+    if not values:
+        raise ValueError(f"The run {name!r} has no record of {wanted!r}.{advice}")
+    return np.array(sorted(values.items())).T
+
+
+def _curve(name: str, run: Any, metric: str, key: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The steps, and ``key`` and ``metric`` at each."""
+    points = list(_points(run))
+    steps, values = _series(name, points, metric, arguments.suggestion(metric, {each.name for each in points}), True)
+    if key == "step":
+        return steps, steps - any(point.is_logged for point in points), values
+    monitor = "TrafficMonitor(mbit=...)" if "simulated" in key else "TrafficMonitor"
+    known, spent = _series(name, points, key, f" Add its {monitor} to the run's list.", key != "seconds")
+    if known[0] > 0:
+        known, spent = np.r_[0, known], np.r_[0, spent]
+    beyond = np.maximum(steps - known[-1], 0) * spent[-1] / max(known[-1], 1)  # at the mean cost of a step
+    return steps, np.interp(steps, known, spent) + beyond, values
+
+
+def _is_list_of_sources(part: Any) -> bool:
+    """A history is a list too, but of records."""
+    return isinstance(part, list | tuple) and not all(isinstance(item, Mapping) for item in part)
+
+
+def curves_of(name: str, run: Any, metric: str, key: str) -> tuple[np.ndarray, np.ndarray]:
+    """The seeds' mean ``key``, and a row of ``metric`` for each seed, over the steps that all of them cover."""
+    has_seeds = _is_list_of_sources(run) and all(map(_is_list_of_sources, run))
+    curves = [_curve(name, seed, metric, key) for seed in (run if has_seeds else [run])]
+    steps = np.unique(np.concatenate([own for own, _, _ in curves]))
+    steps = steps[(steps >= max(own[0] for own, _, _ in curves)) & (steps <= min(own[-1] for own, _, _ in curves))]
+    if not len(steps):
+        raise ValueError(f"The seeds of {name!r} have no steps in common.")
+    places = np.mean([np.interp(steps, own, x) for own, x, _ in curves], axis=0)
+    return places, np.array([np.interp(steps, own, y) for own, _, y in curves])

@@ -1,0 +1,98 @@
+"""Validation runs in mid-fit that callbacks and loggers don't see: of the consensus, and of each worker."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import DataLoader
+from torchmetrics import Metric
+
+from lightning_dopt import _seeds
+from lightning_dopt._engine.data.matching import Matcher, unsplit
+from lightning_dopt._engine.run import Run
+from lightning_dopt._engine.workers.sandbox import standing_in
+from lightning_dopt._patching import nothing, patched
+from lightning_dopt._seeds import Stream
+
+
+@contextmanager
+def _unseen(trainer: pl.Trainer) -> Iterator[None]:
+    loop, connector, stage = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector, trainer.state.stage
+    # The progress bar stays, deaf to the hooks: Rich draws from a thread, which looks for it among the callbacks.
+    bars = [bar] if (bar := trainer.progress_bar_callback) is not None else []
+    hidden: list[tuple[Any, str, Any]] = [
+        (trainer, "callbacks", bars),
+        *((bar, hook, nothing) for bar in bars for hook in vars(pl.Callback) if hook.startswith("on_validation")),
+        (loop, "_has_run", loop._has_run),
+    ]
+    hidden += [(connector, name, {}) for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")]
+    with patched(*hidden, (connector, "_first_loop_iter", None)), _seeds.preserved(trainer.strategy.root_device):
+        loggers, trainer.loggers = trainer.loggers, [DummyLogger() for _ in trainer.loggers]
+        trainer.validating = True
+        try:
+            yield
+        finally:
+            trainer.state.stage, trainer.loggers = stage, loggers
+
+
+def validate_now(trainer: pl.Trainer) -> list[dict[str, Any]]:
+    """Returns what each loader logged."""
+    if not trainer.enable_validation:
+        return []
+    with _unseen(trainer):
+        return trainer.fit_loop.epoch_loop.val_loop.run()
+
+
+def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
+    return value
+
+
+def _validate_alone(trainer: pl.Trainer, loaders: Any, seed: int) -> dict[str, float]:
+    """As if there were no other process, since each has its own workers to score."""
+    epoch_loop, strategy = trainer.fit_loop.epoch_loop, trainer.strategy
+    loop = type(epoch_loop.val_loop)(trainer, TrainerFn.FITTING, RunningStage.VALIDATING, False, False)
+    loop._data_source.instance = loaders
+    metrics = [each for each in trainer.lightning_module.modules() if isinstance(each, Metric)]
+    alone = [
+        (epoch_loop, "val_loop", loop),
+        (trainer._data_connector, "_prepare_dataloader", _as_it_is),
+        (strategy, "barrier", nothing),
+        *((strategy, name, _as_it_is) for name in ("reduce", "all_gather", "broadcast", "reduce_boolean_decision")),
+        *((metric, "distributed_available_fn", lambda: False) for metric in metrics),
+    ]
+    with patched(*alone), _unseen(trainer):
+        _seeds.seed_globals(seed, strategy.root_device)
+        loop.run()
+        return {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+
+def validate_workers(trainer: pl.Trainer, run: Run, matched: bool) -> dict[str, list[float]]:
+    """For each metric, the value of every worker of all processes."""
+    if not trainer.enable_validation:
+        return {}
+    scores, common = {}, None
+    with _seeds.preserved(run.seeds.device):
+        loaders = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+        loaders = loaders.iterables if isinstance(loaders, CombinedLoader) else loaders
+        loaders = apply_to_collection(loaders, DataLoader, unsplit)
+        matcher = Matcher(run.feed.sources, CombinedLoader(loaders).flattened, run.seeds) if matched else None
+    with run.view.glance(finished=False):
+        run.view.show().share()
+        for worker, entries, attributes in run.roster.models():
+            if is_common := not (matcher or entries or attributes):  # a client that is the same as the server
+                scores[worker] = common
+            if scores.get(worker) is None:
+                own = apply_to_collection(loaders, DataLoader, matcher.share, worker) if matcher else loaders
+                seed = run.seeds.of(Stream.PROBE, run.position.batches)
+                with standing_in(run.population, run.roster.defaults() | entries, attributes):
+                    scores[worker] = _validate_alone(trainer, own, seed)
+            common = scores[worker] if is_common else common
+    everyones = {worker: own or {} for theirs in run.transport.from_all(scores) for worker, own in theirs.items()}
+    rows = [everyones[worker] for worker in range(run.layout.workers)]
+    return {name: [row.get(name, np.nan) for row in rows] for name in dict.fromkeys(n for row in rows for n in row)}

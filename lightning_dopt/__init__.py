@@ -4,6 +4,7 @@ import sys
 
 from lightning_dopt import arguments, memory, partitions, topologies
 from lightning_dopt._engine.format import load_workers
+from lightning_dopt.aggregators import Aggregator, Krum, Median, TrimmedMean
 from lightning_dopt.callbacks import (
     BatchNormRecalibration,
     ClientMonitor,
@@ -31,6 +32,11 @@ from lightning_dopt.strategies import (
     LocalSGD,
     Parle,
     RandomSearch,
+    ExperienceReplay,
+    GradientTracking,
+    PrivateFedAvg,
+    QuasiGlobalSGD,
+    Scaffold,
     WorkerStrategy,
 )
 from lightning_dopt.topologies import Topology
@@ -60,6 +66,15 @@ __all__ = [
     "Parle",
     "Partition",
     "RandomSearch",
+    "ExperienceReplay",
+    "GradientTracking",
+    "PrivateFedAvg",
+    "QuasiGlobalSGD",
+    "Scaffold",
+    "Aggregator",
+    "Krum",
+    "Median",
+    "TrimmedMean",
     "RuleMonitor",
     "SearchMonitor",
     "TopK",

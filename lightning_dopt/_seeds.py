@@ -32,6 +32,7 @@ class Stream(IntEnum):
     REPLAY = 14
     PROBE = 15
     CODEC = 16
+    START = 17
 
 
 _NUMBERED = {"cohort": Stream.COHORT, "direction": Stream.DIRECTION, "priority": Stream.SHARD}

@@ -93,6 +93,21 @@ def patterns(name: str, value: Any) -> list[str]:
     return items
 
 
+def function(name: str, value: Any) -> Callable[..., Any]:
+    """Anything that can be called."""
+    if not callable(value):
+        raise TypeError(f"`{name}` must be a function, not {value!r}.")
+    return value
+
+
+def distinct_below(what: str, value: Any, limit: int) -> list[int]:
+    """Distinct whole numbers from 0 to below ``limit``, in any collection."""
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in value] if isinstance(value, Iterable) else [None]
+    if not all(type(item) is int and 0 <= item < limit for item in items) or len(set(items)) < len(items):
+        raise ValueError(f"{what} must be distinct whole numbers from 0 to {limit - 1}, not {str(value)[:80]}.")
+    return items
+
+
 def duration(name: str, value: Any) -> timedelta:
     """A positive ``timedelta``, or a number of seconds."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value

@@ -8,19 +8,23 @@ from lightning_dopt._parent import ReturnsToParent
 
 
 class EpisodicMemory(Described, ReturnsToParent):
-    """A few raw samples of each past task, for ``GEM``, ``AGEM`` and ``GradientProjection``. Pass one to every task.
+    """A few raw samples of each past task, for the rules that learn tasks in sequence. Pass one to every task.
 
     Args:
-        per_task: The samples to keep of a task.
+        per_task: The samples to keep of a task. ``AGEM`` and ``ExperienceReplay`` replay this many in a step.
         batch_size: The most samples to replay at once. By default, the training loader's batch size.
+        total: Keep this many samples in all instead, shared evenly among the tasks so far.
 
     Attributes:
         tasks: The samples of each finished task. ``len(memory)`` counts the tasks.
     """
 
-    def __init__(self, per_task: int = 256, batch_size: int | None = None) -> None:
+    total: int | None = None
+
+    def __init__(self, per_task: int = 256, batch_size: int | None = None, *, total: int | None = None) -> None:
         self.per_task = arguments.count("per_task", per_task)
         self.batch_size = None if batch_size is None else arguments.count("batch_size", batch_size)
+        self.total = None if total is None else arguments.count("total", total)
         self.tasks: list[list[Any]] = []
 
     def __len__(self) -> int:

@@ -177,6 +177,12 @@ class Vector:
             tensor.zero_()
         return self
 
+    def zero_unless_(self, condition: Tensor) -> "Vector":
+        """Set every entry to zero if a boolean tensor is false, without waiting for the device."""
+        for tensor in self.tensors:
+            tensor.masked_fill_(~condition, 0)
+        return self
+
     def normal_(self, generator: torch.Generator) -> "Vector":
         """Draw every entry from the standard Gaussian."""
         if not self.parts:

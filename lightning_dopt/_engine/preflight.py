@@ -58,7 +58,7 @@ def check_module(module: nn.Module, rule: Rule, layout: Layout, synchronises_bat
 def check_manual_optimization(rule: Rule, layout: Layout) -> None:
     if rule.needs_automatic_optimization:
         raise ValueError(
-            f"{type(rule).__name__} runs `training_step` several times for one update, so it can't work with manual"
+            f"{type(rule).__name__} must be in charge of each update, so it can't work with manual"
             " optimization. Set `automatic_optimization = True` and return the loss."
         )
     held = layout_at(rule, layout, 0)

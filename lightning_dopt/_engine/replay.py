@@ -207,7 +207,7 @@ class Replay:
     def state_after_fit(memory: EpisodicMemory) -> dict[str, Any]:
         """The state of a replay that has ended in another process, and left this memory."""
         flags = {"trained": False, "provisional": True, "batches": 0}
-        return {"memory": saved_memory(memory), **flags, "updates": 0, "projections": 0}
+        return {"memory": saved_memory(memory.tasks), **flags, "updates": 0, "projections": 0}
 
     def load_state_dict(self, state: dict[str, Any], trusted: bool = False) -> None:
         """Unless ``state`` is ``trusted``, samples may only be of classes that torch's safe mode allows."""

@@ -18,7 +18,7 @@ from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.preflight import arguments_of
 from lightning_dopt._engine.rule import Rule, has_shared_model, layout_at
 
-_COST_NOTHING = ("workers", "checkpoints", "offload", "vectorize")
+_COST_NOTHING = ("workers", "checkpoints", "offload", "vectorize", "same_start")
 
 
 def _listed(workers: Sequence[int]) -> str:

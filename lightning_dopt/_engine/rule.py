@@ -25,18 +25,20 @@ class Rule:
     checkpoints: str = "gathered"
     vectorize: bool | int = False
 
+    same_start: bool = True
+    """False if each worker is to draw its trainable weights anew, after :meth:`start`. A resume ignores it."""
     synchronous_steps: float = 0
     """For this many steps all workers share one set of weights, and average their gradients. It may be ``math.inf``."""
     runs_backward: bool = True
     """False if the rule always gives ``batch.train`` an estimate."""
     needs_automatic_optimization: bool = False
-    """True if the rule runs ``training_step`` several times for one update."""
+    """True if the rule relies on one update for each step, or runs ``training_step`` several times for it."""
     needs_peers: bool = True
     """False if the rule is of use with one worker, so that no warning is due."""
     epoch_fraction: float | None = None
     """If set, batches keep their members, an epoch has this share of its steps, and ``choose_batches`` fills it."""
     workers_per_round: int | None = None
-    """In a federated rule: the size of a cohort, if it is known and is not all. ``vectorize`` makes room for that many."""
+    """In a federated rule: the size of a cohort, if it is known. ``vectorize`` makes room for that many."""
     server_data: Any = None
     """In a federated rule: the part of the training set that is withheld for ``world.clients.train_server``."""
 

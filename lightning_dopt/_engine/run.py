@@ -35,13 +35,14 @@ from lightning_dopt._engine.steps.gradients import Gradients, Named
 from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._engine.steps.updates import EndEpoch, Updates
-from lightning_dopt._engine.vectorized.bunches import Bunches
+from lightning_dopt._engine.vectorized.bunches import Adjust, Bunches
 from lightning_dopt._engine.view import Shown, View
 from lightning_dopt._engine.workers import carryover
 from lightning_dopt._engine.workers.late_buffers import LateBuffers, warn_of_frozen_statistics
 from lightning_dopt._engine.workers.optimizers import Optimizers, loss_scale
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.redrawing import redraw
 from lightning_dopt._engine.workers.roster import Residents, Roster
 from lightning_dopt._engine.workers.state import WorkerState
 from lightning_dopt._seeds import Seeds
@@ -157,9 +158,8 @@ class Run:
         )
 
     def _new_bunches(self) -> Bunches | None:
-        adjust = self._adjust if self._adjusts else None
         parts = self.population, self.turns, self.calls, self.seeds
-        return Bunches(*parts, at_once(self.rule), adjust) if self.rule.vectorize else None
+        return Bunches(*parts, at_once(self.rule), self._adjustment) if self.rule.vectorize else None
 
     def _warn_once(self, message: str) -> None:
         """Of something that only this process may have met."""
@@ -209,6 +209,13 @@ class Run:
         carryover.start_from_first(self.population, self.transport)
         with torch.no_grad():
             self.rule.start()
+        is_new = self.position.step == 0 and not self.calls.progress().resumed
+        if is_new and not self.rule.same_start and (missed := redraw(self.population, self.seeds)):
+            self.transport.warn(
+                f"With `same_start=False`, no `reset_parameters` reaches {', '.join(missed[:12])}"
+                f"{', ...' if len(missed) > 12 else ''}, so all workers start with the same values there. Give their"
+                " module a `reset_parameters` method."
+            )
 
     def rows(self) -> Iterator[tuple[Row, bool]]:
         """The rest of the epoch's batches for the local workers, each with whether it is the last."""
@@ -275,12 +282,17 @@ class Run:
 
     def adjust_gradients(self, optimizer: Optimizer) -> None:
         """Those of the active worker, in the module."""
-        if self._adjusts:
+        if adjust := self._adjustment():
             self.population.reclaim()
-            self._adjust(self.population.active, optimizer, None)
+            adjust(self.population.active, optimizer, None)
+
+    def _adjustment(self) -> Adjust | None:
+        return self._adjust if self._adjusts or self.handles.before_update else None
 
     @torch.no_grad()
     def _adjust(self, state: WorkerState, optimizer: Optimizer, named: Callable[[], Named] | None) -> None:
+        for call in self.handles.before_update:
+            call(state.replica)
         worker = state.replica.as_worker() if self.federation is None else self.federation.worker_in(state)
         scale = loss_scale(self.calls.scaler_holder, self.population.device, optimizer)
         self.rule.adjust_gradients(worker, Gradients(self.population.weights, optimizer, scale, named))

@@ -8,13 +8,13 @@ from lightning_dopt import _plain
 from lightning_dopt._engine.data.recall import draw_task
 from lightning_dopt._engine.data.sources import Source
 from lightning_dopt._engine.host import Progress
-from lightning_dopt._seeds import Stream, derive
+from lightning_dopt._seeds import Stream, derive, numpy_generator
 from lightning_dopt.memory import EpisodicMemory
 
 
-def saved_memory(memory: EpisodicMemory) -> Any:
+def saved_memory(tasks: list[list[Any]] | None) -> Any:
     try:
-        return _plain.encode(memory.tasks, copy=False)
+        return _plain.encode(tasks, copy=False)
     except _plain.NotPlainError as error:
         warnings.warn(
             f"The checkpoint leaves out the episodic memory: {error}. To resume, pass the same EpisodicMemory, or"
@@ -34,6 +34,8 @@ class Tasks:
         self._memory, self._seed, self._sources = memory, seed, sources
         self._trained = self._provisional = False
         self._batches = 0
+        self._uncut: list[list[Any]] | None = None
+        """The earlier tasks as they were before a provisional one took its share of a ``total``."""
         self.continued = False
         """Whether a task that had ended was taken up again."""
 
@@ -45,14 +47,27 @@ class Tasks:
     def _draw(self, task: int) -> list[Any]:
         source = self._sources()[0]
         batches = (source.steps or self._batches) * len(source.context.layout.local)
-        return draw_task(source, self._memory.per_task, derive(self._seed, Stream.MEMORY, task), batches)
+        return draw_task(source, self._share(task + 1), derive(self._seed, Stream.MEMORY, task), batches)
+
+    def _share(self, tasks: int) -> int:
+        total = self._memory.total
+        if total is not None and total < tasks:
+            raise ValueError(f"`EpisodicMemory(total={total})` has no sample to spare for task {tasks}. Raise `total`.")
+        return self._memory.per_task if total is None else total // tasks
+
+    def _cut(self, tasks: list[list[Any]]) -> list[list[Any]]:
+        """A random part of each, which leaves room for one more task."""
+        share, random = self._share(len(tasks) + 1), numpy_generator(self._seed, Stream.MEMORY, len(tasks), 1)
+        return [[task[i] for i in sorted(random.permutation(len(task))[:share])] for task in tasks]
 
     def remember(self, provisional: bool) -> None:
         if self._trained:
             samples = self._draw(len(self._memory))
             if not samples:
                 raise ValueError("The task is empty when its data is read again, so there is nothing to remember.")
-            self._memory.tasks = [*self._memory.tasks, samples]
+            earlier, cuts = self._memory.tasks, self._memory.total is not None
+            self._memory.tasks = [*(self._cut(earlier) if cuts else earlier), samples]
+            self._uncut = earlier if cuts and provisional else None
             self._trained, self._provisional = False, provisional
 
     def _take_up_again(self) -> None:
@@ -63,18 +78,19 @@ class Tasks:
         except _plain.NotPlainError:
             return
         self.continued = len(checksums) == 1
-        self._memory.tasks = tasks[:-1] if self.continued else tasks
+        self._memory.tasks, self._uncut = (self._uncut or tasks[:-1]) if self.continued else tasks, None
 
     def state_dict(self) -> dict[str, Any]:
         flags = {"trained": self._trained, "provisional": self._provisional, "batches": self._batches}
-        return {"memory": saved_memory(self._memory), **flags}
+        return {"memory": saved_memory(self._memory.tasks), "uncut": saved_memory(self._uncut), **flags}
 
     def load_state_dict(self, state: dict[str, Any], trusted: bool) -> None:
         saved, own = _plain.decode(state["memory"], trusted=trusted), self._memory.tasks
         if saved is not None and len(own) == len(saved) + 1 and state["trained"]:
             # Saved within a task that this memory has seen end. The data will tell whether it goes on.
-            state = state | {"trained": False, "provisional": True}
+            state = state | {"trained": False, "provisional": True, "uncut": state["memory"]}
         elif saved is not None:
             self._memory.tasks = saved
+        self._uncut = _plain.decode(state.get("uncut"), trusted=trusted)
         self._trained, self._batches = state["trained"], state["batches"]
         self._provisional = state["provisional"] and bool(self._memory.tasks)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_dopt import _seeds, arguments, codecs
 from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.exchanges.aggregated import Aggregated
 from lightning_dopt._engine.exchanges.collective import Selection, held_by
 from lightning_dopt._engine.exchanges.complete import AllToAll
 from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
@@ -33,6 +34,7 @@ from lightning_dopt._engine.workers.state import PerWorker, Worker
 from lightning_dopt._engine.workers.stores import Kind, stack_behind
 from lightning_dopt._plain import CPU, decode
 from lightning_dopt._seeds import Stream
+from lightning_dopt.aggregators import Aggregator
 from lightning_dopt.base.clients import Clients
 from lightning_dopt.memory import EpisodicMemory
 from lightning_dopt.topologies import Complete, Topology, TopologyLike
@@ -119,6 +121,16 @@ class World:
         population = self._run.population
         groups = population.param_groups().items()
         return {name: group for name, group in groups if frozen or population.weights.named[name].requires_grad}
+
+    def optimizer_state(self, worker: Worker) -> dict[str, dict[str, Any]]:
+        """For each weight in the module's optimizers, a worker's own state, such as ``"momentum_buffer"``.
+
+        The dicts may be changed, before or after ``batch.train()``.
+        """
+        population = self._run.population
+        states = population.replicas[worker._row].states
+        owners = {p: each for each in population.optimizers.all for group in each.param_groups for p in group["params"]}
+        return {name: states[owners[p]][p] for name, p in population.weights.named.items() if p in owners}
 
     @property
     def gradient_hooks(self) -> list[str]:
@@ -211,6 +223,7 @@ class World:
         period: int = 1,
         on_host: bool = False,
         delayed: bool = True,
+        aggregator: Aggregator | None = None,
     ) -> Mean:
         """An exchange that gives every process the weighted mean of the workers' vectors.
 
@@ -224,8 +237,15 @@ class World:
             period: The steps between its uses, for the summary at the start.
             on_host: Whether its messages, errors and result are kept in host memory, and travel over gloo.
             delayed: False if the rule always finishes it within a step. A resume then drops one that was in flight.
+            aggregator: In a federated rule, what combines the vectors in place of the mean, and the buffers apart.
+                Every process then gets every client's vector, and the exchange must be finished within its round.
         """
         run, channel = self._run, self._channel(name, compression, on_host)
+        if aggregator is not None:
+            if run.federation is None:
+                raise ValueError("An `aggregator` combines clients. Other rules can apply one to a `gather`.")
+            parts = channel, run.population, buffers, self._selection(only), self._holds_clients(), aggregator
+            return cast(Mean, run.handles.add(Aggregated(*parts)))
         mean = Mean(channel, run.population, buffers, period, self._selection(only), self._holds_clients())
         mean._may_last = delayed
         return run.handles.add(mean)

@@ -12,6 +12,11 @@ from lightning_dopt.strategies.gossip import DecentralizedSGD
 from lightning_dopt.strategies.local_sgd import DiLoCo, LocalSGD
 from lightning_dopt.strategies.parle import Parle
 from lightning_dopt.strategies.random_search import RandomSearch
+from lightning_dopt.strategies.experience_replay import ExperienceReplay
+from lightning_dopt.strategies.tracking import GradientTracking
+from lightning_dopt.strategies.private import PrivateFedAvg
+from lightning_dopt.strategies.quasi_global import QuasiGlobalSGD
+from lightning_dopt.strategies.scaffold import Scaffold
 from lightning_dopt.topologies import NAMES
 
 __all__ = [
@@ -26,6 +31,11 @@ __all__ = [
     "LocalSGD",
     "Parle",
     "RandomSearch",
+    "ExperienceReplay",
+    "GradientTracking",
+    "PrivateFedAvg",
+    "QuasiGlobalSGD",
+    "Scaffold",
     "WorkerStrategy",
 ]
 
@@ -42,6 +52,10 @@ def _register() -> None:
         "random_search": RandomSearch,
         "gem": GEM,
         "agem": AGEM,
+        "experience_replay": ExperienceReplay,
+        "quasi_global": QuasiGlobalSGD,
+        "gradient_tracking": GradientTracking,
+        "scaffold": Scaffold,
     }
     for name, kind in kinds.items():
         StrategyRegistry.register(f"dopt_{name}", kind, kind.__name__, override=True)

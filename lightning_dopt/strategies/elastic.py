@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typing_extensions import override
 
-from lightning_dopt.arguments import Count, declared, within
+from lightning_dopt.arguments import Count, Flag, declared, within
 from lightning_dopt.base import WorkerStrategy
 from lightning_dopt.vector import Vector
 
@@ -19,6 +19,8 @@ class ElasticAveraging(WorkerStrategy):
     Args:
         period: The steps between exchanges.
         moving_rate: How far the centre moves towards the workers' mean, in (0, 1].
+        same_start: With ``False``, each worker draws its trainable weights anew, through ``reset_parameters``.
+            The centre starts from the module's own.
 
     Example::
 
@@ -27,6 +29,7 @@ class ElasticAveraging(WorkerStrategy):
 
     period: Count = 10
     moving_rate: Annotated[float, within("(0, 1]")] = 0.9
+    same_start: Flag = True
 
     @override
     def start(self) -> None:

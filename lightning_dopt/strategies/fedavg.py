@@ -1,13 +1,16 @@
-"""Federated averaging, with FedProx, FedOpt and personal layers."""
+"""Federated averaging, with FedProx, FedOpt, personal layers and robust aggregation."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import lightning.pytorch as pl
+import numpy as np
 from typing_extensions import override
 
 from lightning_dopt import arguments
-from lightning_dopt.arguments import Count, Flag, NotNegative, OptimizerFactory, Patterns, declared, one_of
-from lightning_dopt.base import Batch, Gradients, Worker, WorkerStrategy
+from lightning_dopt.aggregators import AggregatorLike
+from lightning_dopt.arguments import Count, Flag, NotNegative, OptimizerFactory, Patterns, declared, one_of, within
+from lightning_dopt.base import Batch, Gradients, Mean, Worker, WorkerStrategy
 from lightning_dopt.partitions import PartitionLike, Share
 
 
@@ -20,9 +23,13 @@ class FedAvg(WorkerStrategy):
 
     Args:
         workers_per_round: The clients drawn for a round. ``None`` takes all.
+        cohort: Chooses them instead. It gets the round, counted from 0, and a NumPy generator, and returns distinct
+            clients' numbers. It must give the same answer on every process.
+        dropout: The chance that a drawn client does not report. If none does, c stays as it is.
         local_epochs: A client's passes over its shard in a round; one by default.
         local_steps: Its batches in a round instead, going on where it stopped.
         weighting: ``"samples"`` weighs clients by the size of their shards, ``"uniform"`` equally.
+        aggregator: Takes the place of the mean, as ``Median()`` does.
         aggregate: Glob patterns of the only entries that come back. A client's other changes are dropped.
         personal: Glob patterns of the entries that stay with their client (FedPer, FedBN).
         server_optimizer: A callable from parameters to the optimizer that steps c with the gradient c − mean.
@@ -37,9 +44,12 @@ class FedAvg(WorkerStrategy):
     """
 
     workers_per_round: Count | None = None
+    cohort: Annotated[Callable[[int, np.random.Generator], Any], arguments.function] | None = None
+    dropout: Annotated[float, within("[0, 1]")] = 0.0
     local_epochs: Count | None = None
     local_steps: Count | None = None
     weighting: Annotated[str, one_of("samples", "uniform")] = "samples"
+    aggregator: AggregatorLike | None = None
     aggregate: Patterns | None = None
     personal: Patterns | None = None
     server_optimizer: OptimizerFactory | None = None
@@ -52,6 +62,8 @@ class FedAvg(WorkerStrategy):
         super().__init__(**common)
         if self.local_epochs and self.local_steps:
             raise ValueError("Pass `local_epochs` or `local_steps`, not both.")
+        if self.cohort and self.workers_per_round:
+            raise ValueError("Pass `cohort` or `workers_per_round`, not both.")
         if self.aggregate == []:
             raise ValueError("`aggregate` is empty, so nothing would come back to the server. `None` takes everything.")
         self._check_cohort(self.workers)
@@ -59,6 +71,9 @@ class FedAvg(WorkerStrategy):
     def _check_cohort(self, workers: int | None) -> None:
         if workers is not None and (self.workers_per_round or 0) > workers:
             raise ValueError(f"`workers_per_round={self.workers_per_round}` is more than the {workers} `workers`.")
+        size, fewest = self.workers_per_round or workers, self.aggregator.fewest_clients if self.aggregator else 1
+        if size is not None and size < fewest:
+            raise ValueError(f"{self.aggregator!r} needs at least {fewest} clients in a round, and there are {size}.")
 
     @override
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
@@ -70,18 +85,30 @@ class FedAvg(WorkerStrategy):
     def start(self) -> None:
         clients = self.world.clients
         clients.keep(personal=self.personal or [], optimizer=not self.reset_optimizer, weight=self._weight_of)
-        self._outer = self.world.optimizer("outer", self.server_optimizer, clients.server.weights)
-        self._change = self.world.mean("change", only=self.aggregate)
+        self.outer = self.world.optimizer("outer", self.server_optimizer, clients.server.weights)
+        self.change = self.declare_change()
+
+    def declare_change(self) -> Mean:
+        """The exchange that brings the clients' x − c to the server."""
+        return self.world.mean("change", only=self.aggregate, aggregator=self.aggregator)
 
     def _weight_of(self, client: int) -> int:
         return self.world.clients.samples(client) if self.weighting == "samples" else 1
 
+    def draw_cohort(self, round: int) -> list[int]:
+        """The clients that are asked to train."""
+        size, random = self.world.size, self.world.numpy_generator("cohort", round)
+        if self.cohort is not None:
+            return arguments.distinct_below("What `cohort` returns", self.cohort(round, random), size)
+        return random.choice(size, self.workers_per_round or size, replace=False).tolist()
+
     @override
     def choose_cohort(self, round: int) -> dict[int, int]:
-        world, passes = self.world, self.local_epochs or 1
-        random = world.numpy_generator("cohort", round)
-        cohort = random.choice(world.size, self.workers_per_round or world.size, replace=False).tolist()
-        return {client: self.local_steps or passes * world.clients.batches(client) for client in cohort}
+        world, passes, drawn = self.world, self.local_epochs or 1, sorted(self.draw_cohort(round))
+        if self.dropout:
+            chances = world.numpy_generator("dropout", round).random(len(drawn))
+            drawn = [client for client, chance in zip(drawn, chances, strict=True) if chance >= self.dropout]
+        return {client: self.local_steps or passes * world.clients.batches(client) for client in drawn}
 
     @override
     def local_update(self, batch: Batch) -> None:
@@ -90,18 +117,26 @@ class FedAvg(WorkerStrategy):
             clients.train_server()
         total = sum(map(self._weight_of, clients.cohort))
         for client in clients.train():
-            share = self._weight_of(client.index) / total
-            self._change.add(client, client.weights, origin=clients.server.weights, share=share)
-        with self.world.exchange():
-            self._outer.step(self._change.start().wait())
+            self.collect(client, self._weight_of(client.index) / total)
+        self.update_server()
+
+    def collect(self, client: Worker, share: float) -> None:
+        """Take in a client that has just trained. ``share`` is its weight in the cohort's mean."""
+        self.change.add(client, client.weights, origin=self.world.clients.server.weights, share=share)
+
+    def update_server(self) -> None:
+        """End the round."""
+        if self.world.clients.cohort:
+            with self.world.exchange():
+                self.outer.step(self.change.start().wait())
 
     @override
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
-        server = self.world.clients.server
-        if self.proximal_mu and worker.index != server.index:
+        if self.proximal_mu and worker.index != (server := self.world.clients.server).index:
             gradients.add_(worker.weights, alpha=self.proximal_mu, origin=server.weights)
 
     @override
     def describe(self) -> list[str]:
         work = f"{self.local_steps} batches" if self.local_steps else f"{self.local_epochs or 1} pass(es)"
-        return [f"a round: {self.workers_per_round or self.world.size:,} clients, {work} each"]
+        who = "the chosen" if self.cohort else f"{self.workers_per_round or self.world.size:,}"
+        return [f"a round: {who} clients, {work} each"]

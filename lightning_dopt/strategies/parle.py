@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typing_extensions import override
 
-from lightning_dopt.arguments import Count, NotNegative, Positive, declared, within
+from lightning_dopt.arguments import Count, Flag, NotNegative, Positive, declared, within
 from lightning_dopt.base import Gradients, Worker, WorkerStrategy
 from lightning_dopt.partitions import PartitionLike
 from lightning_dopt.vector import Vector
@@ -34,6 +34,7 @@ class Parle(WorkerStrategy):
         averaging: The memory of the running mean.
         outer_lr: The anchors' rate. ``None`` follows the module's current rate.
         outer_momentum: The anchors' Nesterov momentum.
+        same_start: With ``False``, each worker draws its trainable weights anew, through ``reset_parameters``.
         partition: By default every worker has all the data.
 
     Example::
@@ -50,6 +51,7 @@ class Parle(WorkerStrategy):
     averaging: Annotated[float, within("[0, 1)")] = 0.75
     outer_lr: Positive | None = 0.1
     outer_momentum: Annotated[float, within("[0, 1)")] = 0.9
+    same_start: Flag = True
     partition: PartitionLike = "replicate"
 
     needs_peers = False

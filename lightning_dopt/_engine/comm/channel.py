@@ -52,10 +52,11 @@ class Channel:
 
     def encoding(self, *keys: int) -> AbstractContextManager[None]:
         """A user's codec may draw random numbers. In here they depend on the step and ``keys``, and on no layout."""
-        return nullcontext() if self.codec is None or is_ours(self.codec) else self._seeded(keys)
+        return nullcontext() if self.codec is None or is_ours(self.codec) else self.seeded(*keys)
 
     @contextmanager
-    def _seeded(self, keys: Sequence[int]) -> Iterator[None]:
+    def seeded(self, *keys: int) -> Iterator[None]:
+        """Around a user's code, whose random numbers must be the same on every process."""
         with _seeds.preserved(self.device):
             _seeds.seed_globals(_seeds.derive(self._seed, self.transport.step, *keys), self.device)
             yield

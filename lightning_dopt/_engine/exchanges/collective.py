@@ -5,15 +5,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+import torch
 from typing_extensions import Self, override
 
 from lightning_dopt import arguments
 from lightning_dopt._engine.comm.channel import Channel
-from lightning_dopt._engine.exchanges.handle import Handle, in_layout
+from lightning_dopt._engine.exchanges.handle import Handle, floats_of, in_layout
 from lightning_dopt._engine.workers.population import Population
 from lightning_dopt._engine.workers.server import Server
 from lightning_dopt._engine.workers.state import Worker
-from lightning_dopt._engine.workers.stores import Kind
+from lightning_dopt._engine.workers.stores import Kind, are_finite
 from lightning_dopt._flat import Schema
 from lightning_dopt.vector import Vector
 
@@ -77,6 +78,11 @@ class Collective(Handle, Generic[Result]):
         return self._known_schemas
 
     @property
+    def names(self) -> list[str]:
+        """Those of the weights that travel."""
+        return self._schemas[0].names
+
+    @property
     def _hosts(self) -> int:
         """The workers that take part."""
         return self._population.layout.groups if self._server is None else len(self._server.places)
@@ -107,9 +113,17 @@ class Collective(Handle, Generic[Result]):
             )
             self._note(term)
             if self._holds:
-                self._held.append(replace(term, vector=term.vector.clone(), buffers=term.buffers.clone()))
+                self._held.append(replace(term, vector=term.vector.clone(), buffers=self._buffers_to_hold(term)))
             else:
                 self._include(term)
+
+    def _buffers_to_hold(self, term: Term) -> Vector:
+        """A callback may repair a client whose weights are not finite, but is not shown its buffers."""
+        assert self._server is not None
+        buffers, sound = term.buffers.clone(), are_finite([term.vector], self._population.device)[0]
+        for own, servers in zip(floats_of(buffers), floats_of(in_layout(self._server.buffers, buffers.schema)), strict=True):
+            torch.where(sound, own, servers, out=own)
+        return buffers
 
     def _begin_once(self) -> None:
         if not self._added:

@@ -1,5 +1,7 @@
 """Neighbours on the complete graph."""
 
+from collections.abc import Mapping
+
 from typing_extensions import override
 
 from lightning_dopt._engine.budget import size_text
@@ -34,12 +36,14 @@ class AllToAll(Neighbours):
         super()._free()
         self._sum: ModelSum | None = None
         self._copies: Models = {}
+        self._mean: Vector | None = None
 
     @override
     def _send(self, models: Models, again: bool = False) -> None:
         layout = self._population.layout
         self._sum = self._sum or ModelSum(self._channel, *self._schemas)
         self._sum.sum.clear()
+        self._arrived, self._mean = False, None
         for group, (weights, buffers) in models.items():
             if group not in self._copies:
                 self._copies[group] = Vector.flat(self._schemas[0]), Vector.flat(self._schemas[1])
@@ -57,15 +61,26 @@ class AllToAll(Neighbours):
             target.copy_(sent)
 
     @override
-    def _mix(self, models: Models, alpha: float) -> None:
+    def _receive(self) -> None:
         assert self._sum is not None
-        self._sum.finish()
+        if not self._arrived:
+            self._sum.finish()
+        self._arrived = True
+
+    @override
+    def _mix(self, vectors: Mapping[int, Vector], alpha: float) -> None:
+        assert self._sum is not None
+        if self._mean is None:
+            self._mean = self._sum.weights if self._last_mean is None else self._last_mean.add_(self._sum.weights)
+        for group, vector in vectors.items():
+            vector.sub_(self._copies[group][0].sub_(self._mean), alpha=alpha)
+
+    @override
+    def _end(self, buffers: Mapping[int, Vector]) -> None:
+        assert self._sum is not None
         groups = self._population.layout.groups
-        mean = self._sum.weights if self._last_mean is None else self._last_mean.add_(self._sum.weights)
-        for group, (weights, buffers) in models.items():
-            sent, sent_buffers = self._copies[group]
-            weights.sub_(sent.sub_(mean), alpha=alpha)
-            mix_buffers(buffers, sent_buffers, self._sum.buffers, 1 / groups, groups)
+        for group, own in buffers.items():
+            mix_buffers(own, self._copies[group][1], self._sum.buffers, 1 / groups, groups)
 
     @override
     def _models(self) -> tuple[float, float]:

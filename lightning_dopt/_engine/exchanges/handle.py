@@ -13,7 +13,7 @@ from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.wire import Packets, Piece
 from lightning_dopt._engine.exchanges.ledger import Cost, Ledger
 from lightning_dopt._engine.workers.population import Population
-from lightning_dopt._engine.workers.state import PerWorker
+from lightning_dopt._engine.workers.state import PerWorker, ReplicaState
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._flat import Schema
 from lightning_dopt._plain import CPU
@@ -29,6 +29,7 @@ class Handle(ABC):
 
     _require_all_workers: Callable[[str], None]
     _ledger: Ledger
+    _before_update: list[Callable[[ReplicaState], None]]
     _may_last = True
     _errors: PerWorker[Vector] | None = None
     _known_pieces: tuple[Schema | None, Sequence[Piece]] = None, ()
@@ -153,6 +154,8 @@ class Handles:
         self._population, self._budget, self._ledger = population, budget, ledger
         self._require_all_workers = require_all_workers
         self.named: dict[str, Handle] = {}
+        self.before_update: list[Callable[[ReplicaState], None]] = []
+        """What is due between a replica's backward pass and its optimizer's step."""
         population.around_changes.append(self._following_a_change)
 
     def add(self, handle: H) -> H:
@@ -163,6 +166,7 @@ class Handles:
         if handle._channel.device == self._population.device:
             self._budget.claim(each, shared)
         self.named[name], handle._require_all_workers, handle._ledger = handle, self._require_all_workers, self._ledger
+        handle._before_update = self.before_update
         return handle
 
     def _in_flight(self) -> dict[str, Handle]:

@@ -1,7 +1,8 @@
 """Vectors that travel along the edges of a graph. Nothing is sent between workers of one process."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from typing_extensions import Self, override
@@ -12,6 +13,7 @@ from lightning_dopt._engine.exchanges.relay import relay_buffers, relay_vectors
 from lightning_dopt._engine.exchanges.routes import Router
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.state import ReplicaState
 from lightning_dopt.vector import Vector
 
 _LARGEST_FOR_GAP = 512  # it takes a dense decomposition
@@ -53,17 +55,47 @@ class Neighbours(Handle):
         """Finish the exchange: add ``alpha`` times its Σ_j W_kj (v_j − v_k) to one vector for each worker."""
         self._require_in_flight()
         self._check_count(vectors)
-        population = self._population
+        self._add(dict(zip(self._population.replicas, vectors, strict=True)), alpha)
+        self._finish()
+
+    @contextmanager
+    def adding_to(self, vectors: Sequence[Vector], alpha: float = 1.0) -> Iterator[None]:
+        """As :meth:`add_to`, around ``batch.train()``.
+
+        Each worker's vector gets its term after that worker's backward pass, and before ``adjust_gradients``.
+        """
+        self._require_in_flight()
+        self._check_count(vectors)
+        due = dict(zip(self._population.replicas, vectors, strict=True))
+
+        def add(replica: ReplicaState) -> None:
+            if replica in due:
+                self._add({replica: due.pop(replica)}, alpha)
+
+        self._before_update.append(add)
+        try:
+            yield
+        finally:
+            self._before_update.remove(add)
+        self._add(due, alpha)
+        self._finish()
+
+    def _add(self, vectors: Mapping[ReplicaState, Vector], alpha: float) -> None:
         with self._channel.waiting():
             self._receive()
-            flat = [in_layout(vector, population.weights.schema) for vector in vectors]
-            self._mix(self._led(flat, [replica.buffers for replica in population.replicas]), alpha)
-            relay_vectors(population, self._transport, flat)
-            if self._carries_buffers:
-                relay_buffers(population, self._transport)
-            for vector, mixed in zip(vectors, flat, strict=True):
+            flat = {replica: in_layout(vector, self._schemas[0]) for replica, vector in vectors.items()}
+            self._mix({replica.index: vector for replica, vector in flat.items() if replica.leads}, alpha)
+            relay_vectors(self._population, self._transport, flat)
+            for vector, mixed in zip(vectors.values(), flat.values(), strict=True):
                 if mixed is not vector:
                     vector.copy_(mixed)
+
+    def _finish(self) -> None:
+        population = self._population
+        mixes = self._carries_buffers and bool(population.buffers.schema.float_sizes)
+        self._end({replica.index: replica.buffers for replica in population.replicas if replica.leads and mixes})
+        if mixes:
+            relay_buffers(population, self._transport)
         self._landed()
 
     def _led(self, vectors: Sequence[Vector], buffers: Sequence[Vector]) -> Models:
@@ -118,7 +150,12 @@ class Neighbours(Handle):
         """Fill in what a group led here has sent."""
 
     @abstractmethod
-    def _mix(self, models: Models, alpha: float) -> None: ...
+    def _mix(self, vectors: Mapping[int, Vector], alpha: float) -> None:
+        """Add their terms to the vectors of some groups that are led here."""
+
+    @abstractmethod
+    def _end(self, buffers: Mapping[int, Vector]) -> None:
+        """Mix these groups' buffers, and forget the exchange."""
 
     @abstractmethod
     def _describe_traffic(self) -> str: ...

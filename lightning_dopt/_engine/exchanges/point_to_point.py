@@ -1,6 +1,6 @@
 """Neighbours on any graph, with a message to each peer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 from typing_extensions import override
@@ -71,10 +71,12 @@ class PointToPoint(Neighbours):
         outbox = boxes.pool("outbox", len(models))
         self._packets = dict(zip(models, outbox.fields, strict=False))
         first = self._population.replicas[0].index
-        if stacks := None if again else self._stacks(models):
-            for whole, [column] in zip(stacks, outbox.columns, strict=True):
+        if stack := None if again else self._stack_of([weights for weights, _ in models.values()]):
+            wholes = [stack.parts[piece.part] for piece in boxes.weights]
+            wholes += [self._population.workers[0].buffers._stack.parts[piece.part] for piece in boxes.buffers]
+            for whole, [column] in zip(wholes, outbox.columns, strict=True):
                 column.copy_(whole)
-        for group, (weights, buffers) in () if stacks else models.items():
+        for group, (weights, buffers) in () if stack else models.items():
             self._pack(group, weights, buffers, None if again or not self._copies else self._copies[group - first])
         inbox, used, receives = boxes.pool("inbox", sum(map(len, routes.receives.values()))), 0, {}
         for peer, groups in routes.receives.items():
@@ -83,30 +85,25 @@ class PointToPoint(Neighbours):
         if boxes.nbytes:
             self._channel.start_swap(Swap(boxes.messages(outbox, next(iter(models), 0), routes), receives))
 
-    def _stacks(self, models: Models) -> list[Tensor] | None:
-        """All workers' rows for each piece, where working on them at once pays."""
-        population, boxes = self._population, self._boxes
+    def _stack_of(self, vectors: Sequence[Vector]) -> Vector | None:
+        """All workers' rows, where working on them at once pays."""
+        population = self._population
         # On a CPU a long row stays in the cache, and a stack of them does not.
-        pays = population.device.type != "cpu" or boxes.nbytes < 2**17
-        if not (population.vectorized and pays and population.layout.group_size == 1 and len(models) > 1):
-            return None
-        weights = stack_behind([vector for vector, _ in models.values()])
-        if weights is None or self._channel.codec is not None or self._copies is not None:
-            return None
-        buffers = population.workers[0].buffers._stack
-        return [weights.parts[p.part] for p in boxes.weights] + [buffers.parts[p.part] for p in boxes.buffers]
+        pays = population.vectorized and (population.device.type != "cpu" or self._boxes.nbytes < 2**17)
+        is_plain = population.layout.group_size == 1 and self._channel.codec is None and self._copies is None
+        return stack_behind(vectors) if pays and is_plain and len(vectors) > 1 else None
 
-    def _mix_stacks(self, stacks: list[Tensor], alpha: float) -> None:
-        routes, boxes, count = self._routes, self._boxes, len(stacks[0])
+    def _mix_stack(self, stack: Vector, pieces: Iterable[tuple[int, Piece]], alpha: float | None) -> None:
+        routes, boxes, count = self._routes, self._boxes, len(self._population.replicas)
         if routes.patterns is None:
             rows = {group: row for row, group in enumerate(self._packets)}
             routes.patterns = patterns_of(routes.takes, rows, count, self._population.device)
         received = len(self._packets) - count
-        for index, whole in enumerate(stacks):
-            sent = [boxes.pool("outbox", count).columns[index][0]]
+        for index, piece in pieces:
+            whole, sent = stack.parts[piece.part], [boxes.pool("outbox", count).columns[index][0]]
             sent += [boxes.pool("inbox", received).columns[index][0][:received]] if received else []
             width = max(256, chunk_width(whole.device, whole.numel(), copies=1) // count)
-            mix_rows(whole, sent, routes.patterns, alpha if index < len(boxes.weights) else None, width)
+            mix_rows(whole, sent, routes.patterns, alpha, width)
 
     def _pack(self, group: int, weights: Vector, buffers: Vector, copy: Vector | None) -> None:
         fields = iter(self._packets[group])
@@ -124,20 +121,30 @@ class PointToPoint(Neighbours):
         for (piece, vector), fields in zip(targets, self._packets.get(group, ()), strict=False):
             piece.of(vector).copy_(piece.decode(fields))
 
-    @override
-    def _mix(self, models: Models, alpha: float) -> None:
-        boxes, takers = self._boxes, self._routes.takes
-        if stacks := self._stacks(models) if takers else None:
-            self._mix_stacks(stacks, alpha)
-        for index, piece in enumerate([*boxes.weights, *boxes.buffers] if takers and not stacks else ()):
-            sent = {group: piece.decode(fields[index]) for group, fields in self._packets.items()}
+    def _mix_pieces(self, vectors: Mapping[int, Vector], pieces: Iterable[tuple[int, Piece]], alpha: float | None) -> None:
+        """Weights, or without ``alpha`` buffers."""
+        takers = {group: self._routes.takes[group] for group in vectors if group in self._routes.takes}
+        if takers and (stack := self._stack_of(list(vectors.values()))):
+            self._mix_stack(stack, pieces, alpha)
+            return
+        givers = {*takers, *(giver for takes in takers.values() for giver, _ in takes)}
+        for index, piece in pieces:
+            sent = {group: piece.decode(self._packets[group][index]) for group in givers}
             for group, takes in takers.items():
-                (weights, buffers), others = models[group], [(sent[giver], weight) for giver, weight in takes]
-                if index < len(boxes.weights):
-                    self._mixer.add_differences(piece.of(weights), sent[group], others, alpha)
+                others = [(sent[giver], weight) for giver, weight in takes]
+                if alpha is None:
+                    self._mixer.combine(piece.of(vectors[group]), others)
                 else:
-                    self._mixer.combine(piece.of(buffers), others)
+                    self._mixer.add_differences(piece.of(vectors[group]), sent[group], others, alpha)
             del sent
+
+    @override
+    def _mix(self, vectors: Mapping[int, Vector], alpha: float) -> None:
+        self._mix_pieces(vectors, enumerate(self._boxes.weights), alpha)
+
+    @override
+    def _end(self, buffers: Mapping[int, Vector]) -> None:
+        self._mix_pieces(buffers, enumerate(self._boxes.buffers, len(self._boxes.weights)), None)
         self._boxes, self._packets = self._usual, {}
 
     @override

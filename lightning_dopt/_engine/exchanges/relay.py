@@ -4,13 +4,14 @@ Only a group's first worker takes part in exchanges, so that a group sends one m
 that hold its other workers get the result from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.exchanges.handle import floats_of
 from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.state import ReplicaState
 from lightning_dopt.vector import Vector
 
 
@@ -23,10 +24,10 @@ def relay_result(population: Population, transport: Transport, tensors: Sequence
             transport.broadcast(tensors, holders[0], holders)
 
 
-def relay_vectors(population: Population, transport: Transport, vectors: Sequence[Vector]) -> None:
-    """Given a vector for each local group, give every holder of a group its leader's."""
+def relay_vectors(population: Population, transport: Transport, vectors: Mapping[ReplicaState, Vector]) -> None:
+    """Given vectors of local groups, give every holder of a group its leader's."""
     layout = population.layout
-    for replica, vector in zip(population.replicas, vectors, strict=True) if layout.group_size > 1 else ():
+    for replica, vector in vectors.items() if layout.group_size > 1 else ():
         holders = layout.holders_of(replica.index)
         transport.broadcast(vector.tensors, holders[0], holders)
 

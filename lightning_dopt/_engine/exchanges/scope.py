@@ -70,7 +70,7 @@ class Scopes:
     def relay_edits(self) -> None:
         """Callbacks see a group's weights only in the process of its first worker."""
         if self.are_read:
-            relay_vectors(self._population, self._transport, [each.weights for each in self._population.replicas])
+            relay_vectors(self._population, self._transport, {each: each.weights for each in self._population.replicas})
 
     def _seed(self, hook: str, kind: str, group: int | None) -> int:
         if self._calls_batch != self._position.batches:

@@ -92,9 +92,19 @@ class Federation:
         try:
             yield
             self._require_next(None)
+            self._forgive()
         finally:
             self._seated, self._turns.in_client = {}, False
             self._store.load_server()
+
+    def _forgive(self) -> None:
+        """An aggregator or a callback may have kept what was not finite from the server."""
+        if self._diverged and are_finite([self.server.weights], self._population.device)[0]:
+            self._transport.warn(
+                f"The weights of client {', '.join(map(str, self._diverged))} were not finite after its steps. The"
+                " server's are, so the run goes on, and the client forgets that round."
+            )
+            self._diverged = []
 
     def _require_next(self, who: str | None) -> None:
         if self._due[:1] != ([who] if who else []) or self._seated:
@@ -178,7 +188,7 @@ class Federation:
             self._turns.in_client = True
             yield self.active()
             self._turns.in_client = False
-            reports[client].remembers = self._store.save(personal, self.keeps_optimizers)
+            reports[client].remembers = self._store.save(personal, self.keeps_optimizers, report.finite)
             settings = self._population.active.replica.settings
             if not self.keeps_optimizers and any(space.startswith("scheduler") for space, _ in settings):
                 self._transport.warn(

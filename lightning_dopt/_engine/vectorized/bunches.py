@@ -27,7 +27,7 @@ from lightning_dopt._engine.workers.reach import hooks_on
 from lightning_dopt._engine.workers.state import WorkerState
 from lightning_dopt._seeds import Seeds, Stream
 
-Adjust = Callable[[WorkerState, Optimizer, Callable[[], dict[str, Tensor]]], None]
+Adjust = Callable[[WorkerState, Optimizer, Callable[[], dict[str, Tensor]] | None], None]
 """Lets the rule change a worker's gradients, which the call gives by name."""
 
 
@@ -56,10 +56,10 @@ class Bunches:
     """A bunch is a run of at most ``limit`` workers whose batches and attributes have one shape."""
 
     def __init__(
-        self, population: Population, turns: Turns, calls: Calls, seeds: Seeds, limit: int, adjust: Adjust | None
+        self, population: Population, turns: Turns, calls: Calls, seeds: Seeds, limit: int, adjustment: Callable[[], Adjust | None]
     ) -> None:
         self._population, self._turns, self._calls, self._seeds = population, turns, calls, seeds
-        self._limit, self._adjust = limit, adjust
+        self._limit, self._adjustment = limit, adjustment
         self._step, self._optimizer = MappedStep(population, turns, calls), StackOptimizer(population)
         self._leaves: dict[tuple[int, int], dict[str, Tensor]] = {}
         self._leaves_of: Any = None
@@ -244,6 +244,7 @@ class Bunches:
                 stacks.update({weight: (leaf, gradient.clone()) for weight, (leaf, gradient) in stacks.items()})
             return {name: stacks[p][1][row] for name, p in population.weights.named.items() if p in stacks}
 
-        for row, turn in enumerate(bunch) if self._adjust else ():
-            self._turns.current = turn
-            self._adjust(turn.worker, optimizer, partial(named, row))  # type: ignore[misc]
+        if adjust := self._adjustment():
+            for row, turn in enumerate(bunch):
+                self._turns.current = turn
+                adjust(turn.worker, optimizer, partial(named, row))

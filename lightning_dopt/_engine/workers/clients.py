@@ -109,12 +109,14 @@ class ClientStore:
         first.attributes = attributes
         self._population.point(first)
 
-    def save(self, personal: set[str], keeps_optimizer: bool) -> bool:
-        """Put away what the active client remembers. Says whether there is any."""
+    def save(self, personal: set[str], keeps_optimizer: bool, sound: Tensor | bool = True) -> bool:
+        """Put away what the active client remembers, unless it is not ``sound``. Says whether there is any."""
         worker, replica, codec = self._population.active, self._population.active.replica, self._codec
         declared = codec.of_stores(replica)
         if not (personal or keeps_optimizer or worker.attributes or replica.scaler or any(declared.values())):
             return False
+        if not sound:
+            return worker.index in self.records
 
         def own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return on_host({name: tensor for name, tensor in tensors.items() if name in personal})

@@ -91,7 +91,7 @@ def fit(model: Learner, samples: Samples, batch_size: int, strategy: Any, device
 def three_epochs(bench: Bench, kind: type, workers: int, devices: int = 1, **arguments: Any) -> list[float]:
     def run() -> float:
         model = Learner(mlp(), partial(torch.optim.SGD, lr=0.05 if workers == 16 else 0.02, momentum=0.9), cosine=True)
-        strategy = kind(workers=workers, partition="iid", start_method="fork", **arguments)
+        strategy = kind(workers=workers, start_method="fork", **{"partition": "iid"} | arguments)
         return fit(model, bench.train, 32, strategy, devices, max_epochs=3).score(bench.test)
 
     return bench.each_seed(run)
@@ -159,6 +159,47 @@ def federated(bench: Bench) -> Iterator[Figure]:
     yield Figure("Dirichlet 0.3, the last five rounds", bench.each_seed(partial(run, dopt.Dirichlet(0.3), 5)), 78)
 
 
+def skewed(bench: Bench) -> Iterator[Figure]:
+    skew = dopt.Dirichlet(0.1, min_size=32)
+    for kind in (dopt.DecentralizedSGD, dopt.QuasiGlobalSGD, dopt.GradientTracking):
+        yield Figure(kind.__name__, three_epochs(bench, kind, 16, partition=skew))
+
+
+class Reversing(dopt.ExchangeCallback):
+    """Clients 0 to 9 send −10 times their update."""
+
+    def on_before_exchange(self, trainer: pl.Trainer, pl_module: Any, exchange: Any) -> None:
+        server = trainer.strategy.world.clients.server.weights.named
+        for tensors in (tensors for client, tensors in exchange.items() if client < 10):
+            tensors.update({name: server[name] - 10 * (value - server[name]) for name, value in tensors.items()})
+
+
+def clients(bench: Bench) -> Iterator[Figure]:
+    """The mean of the last five rounds, with ten local steps."""
+
+    def run(kind: type, *callbacks: pl.Callback, **arguments: Any) -> float:
+        model, scores = Learner(mlp(), partial(torch.optim.SGD, lr=0.05)), ScoreEachRound(bench.test)
+        strategy = kind(workers=100, local_steps=bench.scaled(10), **arguments)
+        try:
+            fit(model, bench.train, 32, strategy, max_epochs=bench.scaled(50), callbacks=[scores, *callbacks])
+        except RuntimeError as error:
+            if "not finite" not in str(error):
+                raise
+            return 10.0  # a run that has diverged counts as guessing
+        return statistics.fmean(scores.points[-5:])
+
+    def figure(name: str, kind: type = dopt.FedAvg, *callbacks: pl.Callback, **arguments: Any) -> Figure:
+        return Figure(name, bench.each_seed(partial(run, kind, *callbacks, **arguments)))
+
+    ten = {"workers_per_round": 10}
+    yield figure("iid", **ten)
+    for kind in (dopt.FedAvg, dopt.Scaffold):
+        yield figure(f"Dirichlet 0.1, {kind.__name__}", kind, partition=dopt.Dirichlet(0.1), **ten)
+    for aggregator in (None, dopt.Median(), dopt.TrimmedMean(0.3), dopt.Krum(3)):
+        yield figure(f"faulty, {aggregator or 'the mean'}", dopt.FedAvg, Reversing(), aggregator=aggregator, **ten)
+    yield figure("private", dopt.PrivateFedAvg, sampling_rate=0.3, clip=0.3, noise_multiplier=1)
+
+
 def search(bench: Bench) -> Iterator[Figure]:
     def run(strategy: Callable[[], Any], precision: str = "32-true") -> float:
         model = Learner(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), partial(torch.optim.Adam, lr=0.002))
@@ -208,7 +249,26 @@ def continual(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"{name}, BWT", bwt, -3 if kind else None)
 
 
-CASES = {case.__name__: case for case in (gossip, rounds, compressed, federated, search, continual)}
+def split(bench: Bench) -> Iterator[Figure]:
+    """Five tasks of two classes each, with one head. The score is the accuracy on all ten classes at the end."""
+    test = Samples(bench.test.inputs.flatten(1) * 0.353 + 0.286, bench.test.labels)
+
+    def run(kind: type | None) -> float:
+        model, memory = continual_learner(), dopt.EpisodicMemory(32, batch_size=32, total=500)
+        for task in range(5):
+            rows = (bench.train.labels // 2 == task).nonzero().squeeze(1)
+            rows = rows[torch.randperm(len(rows))[: bench.scaled(2000)]]
+            samples = Samples(bench.train.inputs[rows].flatten(1) * 0.353 + 0.286, bench.train.labels[rows])
+            fit(model, samples, 10, kind(memory=memory) if kind else "auto", max_epochs=1)
+        return model.score(test)
+
+    for name, kind in {"plain": None, "A-GEM": dopt.AGEM, "ExperienceReplay": dopt.ExperienceReplay}.items():
+        yield Figure(name, bench.each_seed(partial(run, kind)))
+
+
+CASES = {
+    case.__name__: case for case in (gossip, rounds, compressed, skewed, federated, clients, search, continual, split)
+}
 
 
 def read_options(parser: argparse.ArgumentParser, argv: list[str] | None) -> tuple[argparse.Namespace, Bench]:

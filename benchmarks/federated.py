@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -78,21 +79,23 @@ def with_pfl(workload: Workload, clients: int, clock: Clock) -> None:
     )
 
 
-def fedavg(workload: Workload, clients: int, clock: Clock) -> None:
-    contenders.lightning(workload, clock, FedAvg, workers=clients, workers_per_round=COHORT)
+def fedavg(workload: Workload, clients: int, clock: Clock, vectorize: bool = False) -> None:
+    workload = replace(workload, as_tensors=True)
+    contenders.lightning(workload, clock, FedAvg, workers=clients, workers_per_round=COHORT, vectorize=vectorize)
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
     def turns(case: str, entries: dict[str, tuple[Any, int]]) -> list[Row]:
         jobs = {
-            name: Job(partial(loop, workload_of(clients), clients), options.accelerator, options.steps or 4, warmup=2)
+            name: Job(partial(loop, workload_of(clients), clients), options.accelerator, options.steps or 4, warmup=4)
             for name, (loop, clients) in entries.items()
         }
         return take_turns(case, jobs, options.repeats, options.cpu_time)
 
     if "baselines" in options.cases:
         optional = {"pfl": (with_pfl, 100)} if report.installed("pfl", "pfl") else {}
-        yield from turns("100 clients", {"Bare loop": (bare_loop, 100), **optional, "FedAvg": (fedavg, 100)})
+        ours = {"FedAvg": (fedavg, 100), "FedAvg, vectorized": (partial(fedavg, vectorize=True), 100)}
+        yield from turns("100 clients", {**optional, "Bare loop": (bare_loop, 100), **ours})
     if "clients" in options.cases:
         yield from turns("More clients", {f"FedAvg, {clients:,} clients": (fedavg, clients) for clients in (100, 1000)})
 

@@ -1,4 +1,4 @@
-"""What only a real device shows: the cost of a step under autocast, ``torch.compile``, codecs and NCCL."""
+"""What only a real device shows: the cost of a step under autocast, ``torch.compile``, batching, codecs and NCCL."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -32,6 +32,7 @@ CASES = {
     "compiled": (ONE_WORKER, {"compile_mode": "default"}),
     "cuda-graphs": (ONE_WORKER, {"compile_mode": "reduce-overhead"}),
     "four-workers": (FOUR_WORKERS, {"workers": 4}),
+    "batched": ({"one_peer": one_peer, "one_peer, vectorized": partial(one_peer, vectorize=True)}, {"workers": 16}),
     "processes": ({"DDP": partial(contenders.lightning, strategy=DDPStrategy)} | FOUR_WORKERS, {}),
 }
 

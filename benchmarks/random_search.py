@@ -14,7 +14,7 @@ from benchmarks import contenders, report
 from benchmarks.hosts import hosts, missing_requirement
 from benchmarks.jobs import Clock, Job, take_turns
 from benchmarks.report import Row
-from benchmarks.workloads import Samples, Workload, mlp, narrow_lenet
+from benchmarks.workloads import Samples, Workload, linear, mlp, narrow_lenet
 from lightning_dopt import RandomSearch
 
 DIRECTIONS = 8
@@ -70,16 +70,18 @@ def traffic_rows(workloads: dict[str, Workload], options: argparse.Namespace) ->
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
     small = partial(Workload, data=Samples.random([1, 28, 28], 60_000), batch_size=64, rate=1e-4, momentum=0.0)
-    if "step" in options.cases:
-        loops = {
-            f"{2 * DIRECTIONS} forward passes": partial(forward_passes, passes=2 * DIRECTIONS),
-            "RandomSearch": partial(search, directions=DIRECTIONS),
-        }
-        jobs = {
-            name: Job(partial(loop, small(narrow_lenet)), options.accelerator, options.steps or 3)
-            for name, loop in loops.items()
-        }
-        yield from take_turns(f"{DIRECTIONS} directions", jobs, options.repeats, options.cpu_time)
+    loops = {
+        f"{2 * DIRECTIONS} forward passes": partial(forward_passes, passes=2 * DIRECTIONS),
+        "RandomSearch": partial(search, directions=DIRECTIONS),
+        "RandomSearch, vectorized": partial(search, directions=DIRECTIONS, vectorize=True),
+    }
+    for case, title, network, steps in (("linear", "Linear", linear, 40), ("step", "Convolutional", narrow_lenet, 3)):
+        if case in options.cases:
+            jobs = {
+                name: Job(partial(loop, small(network)), options.accelerator, options.steps or steps, warmup=4)
+                for name, loop in loops.items()
+            }
+            yield from take_turns(f"{title}, {DIRECTIONS} directions", jobs, options.repeats, options.cpu_time)
     workloads = {"MLP": small(mlp)}
     if {"memory", "traffic"} & set(options.cases) and report.installed("transformers", "transformers"):
         from transformers import GPT2LMHeadModel  # noqa: F401 - loaded before the forks, or it counts as their memory
@@ -117,7 +119,7 @@ def present(rows: list[Row]) -> tuple[str, Figure]:
 
 
 def main(argv: Sequence[str] | None = None) -> list[Row]:
-    parser = report.command_line(__doc__, repeats=21, cases=["step", "memory", "traffic"])
+    parser = report.command_line(__doc__, repeats=21, cases=["linear", "step", "memory", "traffic"])
     parser.add_argument("--layers", type=report.positive, default=6, help="of the GPT-2")
     parser.add_argument("--width", type=report.positive, default=768, help="of the GPT-2, a multiple of 12")
     return report.run("random_search", parser.parse_args(argv), measure, present)

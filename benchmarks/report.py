@@ -109,7 +109,9 @@ def panels(count: int, columns: int, width: float, height: float) -> tuple[Figur
 
 
 def is_ours(method: str) -> bool:
-    return method.startswith(("project_gem", "one_peer", "ring", "AllReduceSGD", "LocalSGD", "FedAvg", "RandomSearch"))
+    return method.startswith(
+        ("project_gem", "one_peer", "ring", "AllReduceSGD", "LocalSGD", "FedAvg", "RandomSearch", "Choco")
+    )
 
 
 def bars(axes: Axes, values: dict[str, Sequence[float]], title: str, unit: str) -> None:

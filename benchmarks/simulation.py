@@ -22,14 +22,17 @@ class Model(NamedTuple):
     network: Callable[[], nn.Module]
     shape: tuple[int, ...]
     steps: int
+    workers: int = 16
 
 
 MODELS = {
+    "small": Model("64-64-10", workloads.small_mlp, (64,), 32),
+    "small100": Model("64-64-10", workloads.small_mlp, (64,), 8, 100),
     "mlp": Model("MLP", workloads.mlp, (1, 28, 28), 32),
     "lenet": Model("LeNet", workloads.lenet, (1, 28, 28), 3),
     "resnet18": Model("ResNet-18", workloads.resnet18, (3, 32, 32), 1),
 }
-SPARSE_GRAPHS, WARMUP = ("ring", "one_peer"), 2
+SPARSE_GRAPHS, WARMUP = ("ring", "one_peer"), 4
 
 
 def bare_steps(workload: Workload, workers: int, clock: Clock) -> None:
@@ -57,23 +60,24 @@ def research_loop(workload: Workload, workers: int, clock: Clock) -> None:
         clock.tick()
 
 
-def gossip(workload: Workload, workers: int, clock: Clock, topology: str = "ring") -> None:
-    contenders.lightning(workload, clock, DecentralizedSGD, topology=topology, workers=workers)
+def gossip(workload: Workload, workers: int, clock: Clock, topology: str = "ring", vectorize: bool = False) -> None:
+    contenders.lightning(workload, clock, DecentralizedSGD, topology=topology, workers=workers, vectorize=vectorize)
 
 
 def job_of(loop: Callable[..., None], model: Model, workers: int, steps: int, options: argparse.Namespace) -> Job:
-    samples = Samples.random(model.shape, 32 * workers * (WARMUP + steps * options.repeats + 1))
-    return Job(partial(loop, Workload(model.network, samples), workers), options.accelerator, steps, WARMUP)
+    samples = Samples.random(model.shape, 32 * workers * steps)
+    workload = Workload(model.network, samples, as_tensors=True)
+    return Job(partial(loop, workload, workers), options.accelerator, steps, WARMUP)
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
     fewest = min(options.workers)
     loops = {"Bare steps": bare_steps, "Research loop": research_loop, "ring": gossip}
+    loops["ring, vectorized"] = partial(gossip, vectorize=True)
     for model in [MODELS[case] for case in options.cases if case in MODELS]:
-        jobs = {
-            name: job_of(loop, model, fewest, options.steps or model.steps, options) for name, loop in loops.items()
-        }
-        yield from take_turns(f"{model.title}, {fewest} workers", jobs, options.repeats, options.cpu_time)
+        count = model.workers * fewest // 16
+        jobs = {name: job_of(loop, model, count, options.steps or model.steps, options) for name, loop in loops.items()}
+        yield from take_turns(f"{model.title}, {count} workers", jobs, options.repeats, options.cpu_time)
     for graph in SPARSE_GRAPHS if "scaling" in options.cases else ():
         model, loop = MODELS["mlp"], partial(gossip, topology=graph)
         jobs = {

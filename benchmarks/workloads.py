@@ -4,13 +4,14 @@ import gzip
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
 Batch = tuple[Tensor, Tensor]
 
@@ -59,6 +60,8 @@ class Workload:
     rate: float = 0.01
     momentum: float = 0.9
     seed: int = 0
+    as_tensors: bool = False
+    """Whether the loader is the usual one over a ``TensorDataset``, which reads and collates sample by sample."""
 
     def model(self) -> nn.Module:
         torch.manual_seed(self.seed)
@@ -67,8 +70,15 @@ class Workload:
     def optimizer(self, parameters: Any) -> torch.optim.Optimizer:
         return torch.optim.SGD(parameters, lr=self.rate, momentum=self.momentum)
 
+    @cached_property
+    def tensors(self) -> Dataset:
+        once = TensorDataset(self.data.inputs, self.data.labels)
+        return once if len(once) == len(self.data) else Subset(once, (np.arange(len(self.data)) % len(once)).tolist())
+
     def loader(self, sampler: Any = None) -> DataLoader:
         shuffle = sampler is None
+        if self.as_tensors:
+            return DataLoader(self.tensors, self.batch_size, shuffle, sampler)
         return DataLoader(self.data, self.batch_size, shuffle, sampler, collate_fn=tuple)
 
     def batches(self, device: torch.device, rank: int = 0, size: int = 1) -> Iterator[Batch]:
@@ -78,6 +88,14 @@ class Workload:
             for inputs, labels in self.loader(sampler):
                 yield inputs.to(device), labels.to(device)
             sampler.set_epoch(sampler.epoch + 1)
+
+
+def small_mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+def linear() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
 
 
 def mlp() -> nn.Module:

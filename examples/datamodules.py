@@ -136,8 +136,12 @@ class PermutedTasks(ImageData):
             return replace(images, pixels=permute(images.pixels))
         return replace(images, transform=v2.Compose([images.transform, permute]))
 
+    @property
+    def task(self) -> int:
+        return min(self.trainer.current_epoch // self.epochs_per_task, self.tasks - 1)
+
     def train_dataloader(self) -> DataLoader:
-        task, train = min(self.trainer.current_epoch // self.epochs_per_task, self.tasks - 1), self.parts["train"]
+        task, train = self.task, self.parts["train"]
         return self.loader(self._task(train.take(train.shuffled(task)[: self.per_task]), task), train=True)
 
     def val_dataloader(self) -> list[DataLoader]:
@@ -145,6 +149,17 @@ class PermutedTasks(ImageData):
 
     def test_dataloader(self) -> list[DataLoader]:
         return [self.loader(self._task(self.parts["test"], task)) for task in range(self.tasks)]
+
+
+class SplitTasks(PermutedTasks):
+    """A sequence of tasks, each with some of the classes. The model has one head, and is not told the task."""
+
+    def _task(self, images: Images, task: int) -> Images:
+        return images.take((images.targets * self.tasks // self.outputs == task).nonzero().squeeze(1))
+
+    def train_dataloader(self) -> DataLoader:
+        train = self._task(self.parts["train"], self.task)
+        return self.loader(train.take(train.shuffled()[: self.per_task]), train=True)
 
 
 def _permuted(images: Tensor, order: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ def main(argv: list[str] | None = None) -> dict[int, float]:
     parser.add_argument("--size", type=int, default=224, help="the side that images are scaled to")
     parser.add_argument("--clients", type=int, nargs="+", default=[10, 50, 100], help="a run for each")
     parser.add_argument("--rounds", type=int, default=20, help="all clients take part in each")
+    parser.add_argument("--local-epochs", type=int, default=1, help="a client's passes over its data in a round")
     parser.add_argument("--alpha", type=float, help="skew the clients' labels by Dirichlet(alpha)")
     parser.add_argument("--l2", type=float, default=1e-3, help="weight of the L2 term")
     args = parser.parse_args(argv)
@@ -48,6 +49,7 @@ def main(argv: list[str] | None = None) -> dict[int, float]:
         head = Classifier(shape, data.outputs, "linear", optimizer=optimizer, l2=args.l2)
         strategy = FedAvg(
             workers=clients,
+            local_epochs=args.local_epochs,
             partition="iid" if args.alpha is None else Dirichlet(args.alpha),
             server_data=ON_SERVER / (1 - VALIDATION),  # a share of what validation leaves
         )

@@ -54,7 +54,12 @@ SMALL = {
     "lenet_bn": partial(lenet, regularized=True),
 }
 # The last layer's name, and the smallest image that the network takes.
-TORCHVISION = {"resnet18": ("fc", 1), "alexnet": ("classifier.6", 63), "densenet121": ("classifier", 29)}
+TORCHVISION = {
+    "resnet18": ("fc", 1),
+    "resnet34": ("fc", 1),
+    "alexnet": ("classifier.6", 63),
+    "densenet121": ("classifier", 29),
+}
 
 
 def build_network(typed: str, shape: Shape, outputs: int, pretrained: bool = False) -> nn.Module:
@@ -80,7 +85,7 @@ class Classifier(LightningModule):
     Args:
         shape: Channels, height and width of an image.
         outputs: The number of classes.
-        network: linear, mlp, deep_mlp, lenet, lenet_bn, or torchvision's resnet18, alexnet or densenet121.
+        network: linear, mlp, deep_mlp, lenet, lenet_bn, or torchvision's resnet18, resnet34, alexnet or densenet121.
         pretrained: Start a torchvision network from its ImageNet weights.
         optimizer: A callable from parameters to an optimizer.
         warmup: The share of the run over which the rate rises to its full value.

@@ -15,14 +15,15 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     parser.add_argument("--workers", type=int, default=3, help="coupled replicas")
     parser.add_argument("--steps", type=int, default=1000, help="gradient steps of each worker")
     parser.add_argument("--period", type=int, default=25, help="steps in one of Parle's rounds")
+    parser.add_argument("--own-starts", action="store_true", help="each coupled replica draws its own first weights")
     args = parser.parse_args(argv)
 
     data = ImageData(args.dataset, args.root, limit=args.limit)
     shared = {"workers": args.workers, "partition": "replicate"}  # every worker sees all the data, in its own order
     strategies = {
         "AllReduceSGD": AllReduceSGD(**shared),
-        "ElasticAveraging": ElasticAveraging(**shared),
-        "Parle": Parle(period=args.period, **shared),
+        "ElasticAveraging": ElasticAveraging(same_start=not args.own_starts, **shared),
+        "Parle": Parle(period=args.period, same_start=not args.own_starts, **shared),
     }
     results = {}
     for name, strategy in strategies.items():

@@ -19,7 +19,7 @@ def text_of(value: Any) -> str:
         return f"partial({', '.join([text_of(value.func), *given])})"
     if isinstance(value, torch.dtype):
         return repr(_CASTS.get(value, value))
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple) or getattr(value, "shape", None):
         text = f"[{', '.join(map(text_of, value))}]" if len(value) <= _MOST_ITEMS else ""
         return text if 0 < len(text) <= 120 else f"<{len(value):,} items>"
     if hasattr(value, "__name__"):

@@ -24,7 +24,9 @@ def classes_of(dataset: Any, labels: Any = None, way_out: str = _WAY_OUT) -> np.
     elif array.ndim == 2 and array.dtype.kind in "biuf" and ((array != 0).sum(1) == 1).all():
         array = (array != 0).argmax(1)
     if array.ndim != 1 or array.dtype.kind == "O" or (array.dtype.kind == "f" and (array != array.round()).any()):
-        raise ValueError(f"The labels of {type(dataset).__name__} are not classes: names, integers or one-hot. {way_out}")
+        raise ValueError(
+            f"The labels of {type(dataset).__name__} are not classes: names, integers or one-hot. {way_out}"
+        )
     return array
 
 

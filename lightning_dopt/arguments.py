@@ -102,7 +102,8 @@ def function(name: str, value: Any) -> Callable[..., Any]:
 
 def distinct_below(what: str, value: Any, limit: int) -> list[int]:
     """Distinct whole numbers from 0 to below ``limit``, in any collection."""
-    items = [item.tolist() if hasattr(item, "tolist") else item for item in value] if isinstance(value, Iterable) else [None]
+    given: Iterable[Any] = value if isinstance(value, Iterable) else [None]
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in given]
     if not all(type(item) is int and 0 <= item < limit for item in items) or len(set(items)) < len(items):
         raise ValueError(f"{what} must be distinct whole numbers from 0 to {limit - 1}, not {str(value)[:80]}.")
     return items

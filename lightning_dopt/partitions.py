@@ -122,7 +122,9 @@ class ByKey(_Given):
         for index, key in enumerate(keys.tolist() if hasattr(keys, "tolist") else keys):
             key = key.tolist() if hasattr(key, "tolist") else key
             if not isinstance(key, str | bytes | tuple | numbers.Real) or key != key:
-                raise ValueError(f"`keys` must have a number or a string for each sample, and sample {index} has {key!r}.")
+                raise ValueError(
+                    f"`keys` must have a number or a string for each sample, and sample {index} has {key!r}."
+                )
             shards.setdefault(key, []).append(index)
         try:
             self._shards = [shards[key] for key in sorted(shards)]

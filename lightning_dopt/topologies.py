@@ -345,7 +345,9 @@ def _balanced(matrix: Any, name: str) -> np.ndarray:
     try:
         for k, row in enumerate(rows):
             if len(row) != len(rows):
-                raise IndexError(f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.{_TO_GRAPH}")
+                raise IndexError(
+                    f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.{_TO_GRAPH}"
+                )
         array = np.array([row.tolist() if isinstance(row, Tensor) else row for row in rows], dtype=np.float64)
     except IndexError as error:
         raise ValueError(str(error)) from None

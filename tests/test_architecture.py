@@ -118,17 +118,19 @@ def test_a_strategy_is_one_short_file():
 
 def test_the_public_names_are_all_there():
     strategies = "AllReduceSGD DecentralizedSGD LocalSGD DiLoCo ElasticAveraging Parle FedAvg RandomSearch GEM AGEM"
-    strategies += " ChocoSGD"
+    strategies += " ChocoSGD QuasiGlobalSGD GradientTracking Scaffold PrivateFedAvg ExperienceReplay"
     monitors = "ConsensusMonitor TrafficMonitor ClientMonitor SearchMonitor ContinualMonitor RuleMonitor"
-    callbacks = "ExchangeCallback GradientProjection BatchNormRecalibration"
+    callbacks = "ExchangeCallback GradientProjection BatchNormRecalibration WorkerValidation"
     others = "WorkerStrategy Vector EpisodicMemory Partition Dirichlet LabelShards Topology load_workers Codec TopK"
+    others += " ByKey Aggregator Median TrimmedMean Krum"
     modules = "arguments topologies"
     assert sorted(lightning_dopt.__all__) == sorted(f"{strategies} {monitors} {callbacks} {others} {modules}".split())
 
 
 def test_the_registry_names_are_all_there():
-    graphs = "ring meshgrid torus exponential star complete one_peer base2"
+    graphs = "ring meshgrid torus exponential star complete one_peer base2 none"
     others = "allreduce local_sgd diloco elastic parle fedavg random_search gem agem choco"
+    others += " quasi_global gradient_tracking scaffold experience_replay"
     ours = {name for name in StrategyRegistry.available_strategies() if name.startswith("dopt_")}
     assert ours == {f"dopt_{name}" for name in f"{graphs} {others}".split()}
     assert all(isinstance(StrategyRegistry.get(name), lightning_dopt.WorkerStrategy) for name in ours)

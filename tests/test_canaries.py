@@ -33,7 +33,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
@@ -277,6 +277,30 @@ def test_a_validation_run_leaves_three_marks_and_keeps_the_modules_modes_meanwhi
     before, after, modes = in_first_batch(validate, Scored(), validation=loader(4))
     assert (before, after) == ((False, True), (True, None))
     assert modes == [(False, True)]
+
+
+@canary("_data_source")
+def test_a_second_validation_loop_reads_the_loader_that_it_is_given():
+    def validate(trainer, module):
+        own = trainer.fit_loop.epoch_loop.val_loop
+        loop = trainer.fit_loop.epoch_loop.val_loop = type(own)(trainer, "fit", RunningStage.VALIDATING, False, False)
+        loop._data_source.instance, trainer.validating = loader(4), True
+        [logged] = loop.run()
+        trainer.fit_loop.epoch_loop.val_loop, trainer.training = own, True
+        trainer._logger_connector._first_loop_iter = False
+        return float(logged["val_loss"]), module.loss(samples(4).tensors).item(), len(own._data_source.dataloader())
+
+    logged, expected, batches = in_first_batch(validate, Scored(), validation=loader(12))
+    assert (logged, batches) == (pytest.approx(expected), 3)
+
+
+@canary("_hparams_initial _log_hyperparams")
+def test_loggers_get_the_modules_first_hyperparameters():
+    module, logger = Net(), DummyLogger()
+    module._hparams_initial, module._log_hyperparams = {"a": 1}, True
+    with spy(logger, "log_hyperparams") as log:
+        fit(module, "auto", max_steps=1, logger=logger)
+    log.assert_called_once_with({"a": 1})
 
 
 # Stock callbacks

@@ -10,7 +10,8 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 from matplotlib.patches import ArrowStyle
 
-from lightning_dopt import plotting
+from lightning_dopt import DecentralizedSGD, TrafficMonitor, plotting
+from tests.engine.toys import Scored, fit, loader
 
 ACCURACY = [{"step": 5, "acc": 0.5}, {"step": 20, "acc": 0.7}, {"step": 30, "acc": 0.9}]
 TRAFFIC = [{"step": 10, "seconds": 4.0, "dopt/bytes_sent": 100}, {"step": 20, "seconds": 6.0, "dopt/bytes_sent": 300}]
@@ -86,12 +87,12 @@ def test_task_scores_stand_at_their_tasks_counted_from_one(ax):
     assert ax.images[0].get_clim() == (0, 1)
 
 
-@pytest.mark.parametrize(("by", "places"), [("step", [5, 20, 30]), ("Seconds", [2, 6, 9]), ("bytes", [50, 300, 450])])
+@pytest.mark.parametrize(("by", "places"), [("step", [4, 19, 29]), ("Seconds", [2, 6, 9]), ("bytes", [50, 300, 450])])
 def test_a_loggers_metric_is_placed_by_a_monitors_clock_and_bytes(ax, by, places):
     logger = CSVLogger("logs")
     for row in ACCURACY:
-        logger.log_metrics({"loss": 1.0}, step=row["step"] - 1)
-        logger.log_metrics({"acc": row["acc"]}, step=row["step"])
+        logger.log_metrics({"loss": 1.0}, step=row["step"] - 2)
+        logger.log_metrics({"acc": row["acc"]}, step=row["step"] - 1)  # as Lightning numbers them
     logger.save()
     (line,) = plotting.plot_runs({"run": [logger, SimpleNamespace(history=TRAFFIC)]}, "acc", by=by, ax=ax).lines
     assert line.get_xdata() == pytest.approx(places)
@@ -121,3 +122,45 @@ def test_a_missing_matplotlib_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "lightning_dopt.plotting")
     with pytest.raises(ImportError, match=r"pip install 'lightning-dopt\[plots\]'"):
         importlib.import_module("lightning_dopt.plotting")
+
+
+def seed(*values):
+    return [{"step": step, "acc": value} for step, value in zip((10, 20), values, strict=True)]
+
+
+def test_a_list_of_lists_is_a_mean_with_a_band():
+    ax = plotting.plot_runs(
+        {"run": [[seed(1, 2), TRAFFIC], [seed(2, 2), TRAFFIC], [seed(6, 5), TRAFFIC]]}, "acc", by="bytes"
+    )
+    assert ax.lines[0].get_xydata().tolist() == [[100, 3], [300, 3]]
+    assert set(map(tuple, ax.collections[0].get_paths()[0].vertices)) == {(100, 1), (100, 6), (300, 2), (300, 5)}
+
+
+def test_seeds_in_a_flat_list_are_warned_of():
+    with pytest.warns(UserWarning, match=r"nest them: {'run': \[\["):
+        plotting.plot_runs({"run": [seed(1, 2), seed(2, 2)]}, "acc")
+
+
+@pytest.mark.filterwarnings("error:The run")
+@pytest.mark.parametrize("sources", ["logger", "both"])
+def test_a_loggers_step_meets_the_monitors_reading_of_the_same_step(sources):
+    logger, traffic = CSVLogger("."), TrafficMonitor(mbit=1e9, step_seconds=2)
+    options = {
+        "max_steps": 6,
+        "log_every_n_steps": 4,
+        "val_check_interval": 3,
+        "logger": logger,
+        "callbacks": [traffic],
+    }
+    fit(Scored(), DecentralizedSGD(workers=2), None, loader(4), **options)
+    runs = {"run": logger if sources == "logger" else [logger, traffic]}
+    assert plotting.plot_runs(runs, "val_loss", by="simulated_seconds").lines[0].get_xdata() == pytest.approx([6, 12])
+    assert plotting.plot_runs(runs, "dopt/exchanges").lines[0].get_xydata().tolist() == [[3, 4], [5, 6]]
+    assert [row["step"] for row in traffic.history] == [4, 6]
+
+
+def test_the_workers_scores_are_a_band_and_a_mark_for_each():
+    history = [{"step": 4, "dopt/acc_mean": 2, "dopt/acc_min": 1, "dopt/acc_max": 3}]
+    ax = plotting.plot_worker_scores(SimpleNamespace(history=history, scores={"acc": [3, 1, 2]}), "acc")
+    assert ax.lines[0].get_xydata().tolist() == [[4, 2]]
+    assert ax.collections[1].get_offsets().tolist() == [[4, 3], [4, 1], [4, 2]]

@@ -1,6 +1,6 @@
 # How much does the graph matter? Sixteen workers on fixed shards, under LAMB. It is sized for a GPU.
 model:
-  network: resnet18  # alexnet, densenet121
+  network: resnet18  # resnet34, alexnet, densenet121
   pretrained: false
   optimizer:
     class_path: timm.optim.Lamb
@@ -28,6 +28,8 @@ trainer:
       partition: iid
       topology: ring  # meshgrid, exponential
       permute: false
+      mix_before_update: true  # LAMB's step reads the weights
+      mix_buffers: false
   logger:
     class_path: lightning.pytorch.loggers.TensorBoardLogger
     init_args: {save_dir: lightning_logs, name: gossip_study}

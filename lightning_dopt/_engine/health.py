@@ -106,7 +106,9 @@ class Health:
             if first == [self._server()]:
                 who, advice = "the server", "Its clients' were finite, so check what it does with their models."
             if self._wire == torch.float16:
-                advice += ' With `compression="fp16"`, a value above 65,504 overflows on the wire. "bf16" has no such limit.'
+                advice += (
+                    ' With `compression="fp16"`, a value above 65,504 overflows on the wire. "bf16" has no such limit.'
+                )
             raise RuntimeError(
                 f"At step {self._position.step}, the weights or buffers of {who} are not finite (NaN or inf){spread}."
                 f" Nothing was saved over the last good checkpoint. {advice}"

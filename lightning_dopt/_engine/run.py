@@ -263,14 +263,6 @@ class Run:
             self.handles.receive()
             self.turns.in_step, self.position.last = False, True
             raise
-        except ValueError as error:
-            if self.turns.current is None or "more than 1 value per channel" not in str(error):
-                raise
-            raise ValueError(
-                f"Worker {self.turns.current.worker.index} has a batch of one sample, which BatchNorm can't take. Give"
-                " the DataLoader `drop_last=True`, and every shard a whole batch, as `Dirichlet(min_size=...)` does."
-                f" {error}"
-            ) from error
         finally:
             self.turns.current = None
 

@@ -50,7 +50,7 @@ def outline_of(value: Any) -> Hashable:
     if isinstance(value, MutableMapping):
         return type(value), *((key, outline_of(item)) for key, item in value.items())
     if value is None or isinstance(value, int | float | str | bytes):
-        return type(value), value
+        return type(value).__name__, value
     if _is_record(value) and any(isinstance(item, Tensor) for item in vars(value).values()):
         plain = Tensor | int | float | str | None
         return type(value), *((k, outline_of(v) if isinstance(v, plain) else id(v)) for k, v in vars(value).items())

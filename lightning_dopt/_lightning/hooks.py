@@ -89,7 +89,8 @@ def publish(trainer: pl.Trainer, metrics: dict[str, Any], to_loggers: bool, step
     connector._callback_metrics.update(metrics)
     if to_loggers:
         connector._logged_metrics.update(metrics)
-        connector.log_metrics(metrics | {"epoch": trainer.current_epoch}, step)
+        epoch: dict[str, Any] = {"epoch": trainer.current_epoch}
+        connector.log_metrics(metrics | epoch, step)
 
 
 def latest_metrics(trainer: pl.Trainer) -> dict[str, Any]:

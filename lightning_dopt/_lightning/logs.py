@@ -1,6 +1,6 @@
 """``self.log`` from many workers, as one value per step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
 from lightning_dopt._engine.comm.agreement import Rendezvous
-from lightning_dopt._engine.steps.turns import Turns
+from lightning_dopt._engine.steps.turns import Turn, Turns
 from lightning_dopt._patching import patched
 
 _REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
@@ -71,14 +71,15 @@ class Logs:
         entry = self._entries.get((fx, name))
         if entry is None:
             entry = self._entries[fx, name] = _Entry(options, is_metric=not isinstance(value, Tensor))
-        turns, rows = self._turns.together or [self._turns.current], self._turns.logged_rows
+        turns: Sequence[Turn | None] = [self._turns.current] if self._turns.together is None else self._turns.together
+        rows = self._turns.logged_rows
         value = value._forward_cache if entry.is_metric else value
         if isinstance(value, Tensor) and isinstance(rows, Tensor):
             values = rows.detach().to(value.dtype).reshape(len(turns), *value.shape).clone().unbind()
         else:
             values = (self._turns.kept(value),) * len(turns)
         if options["on_epoch"] and not entry.is_metric:
-            batch = turns[0] and turns[0].batch
+            batch = turns[0].batch if turns[0] else None
             if batch_size is None:
                 batch_size = 1 if batch is None or entry.reduction() is not torch.mean else extract_batch_size(batch)
             entry.weighted += [(each, batch_size) for each in values]

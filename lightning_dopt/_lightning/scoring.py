@@ -76,7 +76,7 @@ def validate_workers(trainer: pl.Trainer, run: Run, matched: bool) -> dict[str, 
     """For each metric, the value of every worker of all processes."""
     if not trainer.enable_validation:
         return {}
-    scores, common = {}, None
+    scores: dict[int, dict[str, float]] = {}
     with _seeds.preserved(run.seeds.device):
         loaders = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
         loaders = loaders.iterables if isinstance(loaders, CombinedLoader) else loaders
@@ -84,15 +84,16 @@ def validate_workers(trainer: pl.Trainer, run: Run, matched: bool) -> dict[str, 
         matcher = Matcher(run.feed.sources, CombinedLoader(loaders).flattened, run.seeds) if matched else None
     with run.view.glance(finished=False):
         run.view.show().share()
+        seed, common = run.seeds.of(Stream.PROBE, run.position.batches), None
         for worker, entries, attributes in run.roster.models():
-            if is_common := not (matcher or entries or attributes):  # a client that is the same as the server
+            is_common = not (matcher or entries or attributes)  # a client that is the same as the server
+            if is_common and common is not None:
                 scores[worker] = common
-            if scores.get(worker) is None:
-                own = apply_to_collection(loaders, DataLoader, matcher.share, worker) if matcher else loaders
-                seed = run.seeds.of(Stream.PROBE, run.position.batches)
-                with standing_in(run.population, run.roster.defaults() | entries, attributes):
-                    scores[worker] = _validate_alone(trainer, own, seed)
+                continue
+            own = apply_to_collection(loaders, DataLoader, matcher.share, worker) if matcher else loaders
+            with standing_in(run.population, run.roster.defaults() | entries, attributes):
+                scores[worker] = _validate_alone(trainer, own, seed)
             common = scores[worker] if is_common else common
-    everyones = {worker: own or {} for theirs in run.transport.from_all(scores) for worker, own in theirs.items()}
+    everyones = {worker: own for theirs in run.transport.from_all(scores) for worker, own in theirs.items()}
     rows = [everyones[worker] for worker in range(run.layout.workers)]
     return {name: [row.get(name, np.nan) for row in rows] for name in dict.fromkeys(n for row in rows for n in row)}

@@ -149,7 +149,7 @@ class Storage(Processes):
 
     def _objection(self, path: str) -> str | None:
         if self._saved is not None and self._saved.broken:
-            return f"was not written: some weights are not finite."
+            return "was not written: some weights are not finite."
         if self._restoring and self._trainer.interrupted:
             return "was not written: the run failed before it had taken up its checkpoint."
         if self._transport.isolated and files.exists(path):

@@ -65,8 +65,8 @@ class Fit:
     def log(self, metrics: Mapping[str, float]) -> None:
         """Send numbers to the loggers and to ``callback_metrics``, also from hooks that ``self.log`` refuses."""
         tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
-        # Lightning's loggers number the steps from 0.
-        hooks.publish(self._trainer, tensors, to_loggers=True, step=self._run and max(0, self.world.step - 1))
+        step = None if self._run is None else max(0, self.world.step - 1)  # loggers number the steps from 0
+        hooks.publish(self._trainer, tensors, to_loggers=True, step=step)
 
     def consensus(self) -> AbstractContextManager[None]:
         """The module holds the consensus in here. All processes must enter."""

@@ -6,17 +6,17 @@ from lightning_dopt.base import WorkerStrategy
 from lightning_dopt.strategies.allreduce import AllReduceSGD
 from lightning_dopt.strategies.choco import ChocoSGD
 from lightning_dopt.strategies.elastic import ElasticAveraging
+from lightning_dopt.strategies.experience_replay import ExperienceReplay
 from lightning_dopt.strategies.fedavg import FedAvg
 from lightning_dopt.strategies.gem import AGEM, GEM
 from lightning_dopt.strategies.gossip import DecentralizedSGD
 from lightning_dopt.strategies.local_sgd import DiLoCo, LocalSGD
 from lightning_dopt.strategies.parle import Parle
-from lightning_dopt.strategies.random_search import RandomSearch
-from lightning_dopt.strategies.experience_replay import ExperienceReplay
-from lightning_dopt.strategies.tracking import GradientTracking
 from lightning_dopt.strategies.private import PrivateFedAvg
 from lightning_dopt.strategies.quasi_global import QuasiGlobalSGD
+from lightning_dopt.strategies.random_search import RandomSearch
 from lightning_dopt.strategies.scaffold import Scaffold
+from lightning_dopt.strategies.tracking import GradientTracking
 from lightning_dopt.topologies import NAMES
 
 __all__ = [

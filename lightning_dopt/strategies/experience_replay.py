@@ -9,7 +9,7 @@ from lightning_dopt.strategies.continual import ContinualStrategy
 
 @declared
 class ExperienceReplay(ContinualStrategy):
-    """Trains on remembered samples beside the new ones (Chaudhry et al. 2019). It is the baseline of continual learning.
+    """Trains on remembered samples beside the new ones (Chaudhry et al. 2019). It is the usual baseline.
 
     With r the gradient on ``per_task`` samples drawn from all memories, the optimizer gets g + ``weight`` · r.
 

@@ -38,7 +38,9 @@ class DecentralizedSGD(GraphStrategy):
     def __init__(self, topology: TopologyLike = "ring", **common: Any) -> None:
         super().__init__(topology, **common)
         if self.mix_before_update and not self.overlap:
-            raise ValueError("`mix_before_update=True` mixes before the update, and `overlap=False` after it. Choose one.")
+            raise ValueError(
+                "`mix_before_update=True` mixes before the update, and `overlap=False` after it. Choose one."
+            )
 
     @override
     def start(self) -> None:

@@ -34,4 +34,6 @@ class GraphStrategy(WorkerStrategy):
 
     def mixing_of_weights(self, period: int = 1) -> Neighbours:
         """Declare the exchange of the weights."""
-        return self.world.neighbours("mixing", self.topology, permute=self.permute, buffers=self.mix_buffers, period=period)
+        return self.world.neighbours(
+            "mixing", self.topology, permute=self.permute, buffers=self.mix_buffers, period=period
+        )

@@ -62,7 +62,9 @@ class PrivateFedAvg(FedAvg):
         for name in (name for name in _REFUSED if getattr(self, name)):
             raise ValueError(f"PrivateFedAvg takes no `{name}`, because {_REFUSED[name]}.")
         if self.weighting == "samples":
-            raise ValueError('PrivateFedAvg takes no `weighting="samples"`, because the noise is made for equal weights.')
+            raise ValueError(
+                'PrivateFedAvg takes no `weighting="samples"`, because the noise is made for equal weights.'
+            )
 
     @override
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
@@ -112,7 +114,9 @@ class PrivateFedAvg(FedAvg):
             random, row = np.random.default_rng([_NOISE, world.step, self._secret]), change.flatten()
             noise = change.unflatten(torch.from_numpy(random.standard_normal(len(row))).to(row))
             self.outer.step(change.add_(noise, self.noise_multiplier * self.clip / (self.sampling_rate * world.size)))
-        self._spent.rounds = privacy.with_rounds(self._spent.rounds, self.noise_multiplier, self.sampling_rate, world.step)
+        self._spent.rounds = privacy.with_rounds(
+            self._spent.rounds, self.noise_multiplier, self.sampling_rate, world.step
+        )
         if privacy.has_accountant() and self.lightning_module is not None:
             self.epsilon = privacy.epsilon(self._spent.rounds, self.delta)
             Fit(self.lightning_module.trainer).log({"dopt/epsilon": self.epsilon})
@@ -124,7 +128,10 @@ class PrivateFedAvg(FedAvg):
     @override
     def describe(self) -> list[str]:
         source = "the system's entropy" if self.seed is None else "`seed`, so they are only as secret as that"
-        return [f"a round: {self.sampling_rate * self.world.size:,.1f} clients on average", f"noise and cohorts: from {source}"]
+        return [
+            f"a round: {self.sampling_rate * self.world.size:,.1f} clients on average",
+            f"noise and cohorts: from {source}",
+        ]
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:

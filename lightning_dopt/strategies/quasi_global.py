@@ -9,7 +9,7 @@ from lightning_dopt.strategies.graph import GraphStrategy
 
 
 class QuasiGlobalSGD(GraphStrategy):
-    """Gossip whose momentum follows where the weights went, neighbours included (Lin et al. 2021). It suits skewed data.
+    """Gossip whose momentum follows where the weights went, neighbours included (Lin et al. 2021).
 
     The module's optimizer must be SGD with momentum β, at a rate η. Each worker keeps m̂, which is zero at first. Its
     momentum buffer is set to m̂, it steps, all workers mix, and m̂ ← βm̂ + (1 − β)(x before − x after) / η. The mixing

@@ -4,6 +4,7 @@ import math
 from fnmatch import fnmatch
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -73,6 +74,8 @@ def plain_fedavg(cohorts, **options):
 
     c = server.model
     for index, cohort in enumerate(cohorts):
+        if not cohort:
+            continue
         if "server_data" in options:
             server.train(c, server.steps_per_pass, index)
             c = server.model
@@ -91,11 +94,11 @@ def plain_fedavg(cohorts, **options):
     return as_state(consensus), {k: as_state(torch.where(personal, clients[k].model, c)) for k in trained}
 
 
-def federate(processes, rounds=ROUNDS, seed=0, **options):
+def federate(processes, rounds=ROUNDS, seed=0, kind=FedAvg, **options):
     """The cohorts, the consensus and the clients' models."""
 
     def run():
-        monitor, strategy = ClientMonitor(), FedAvg(workers=3, partition=CLIENTS, seed=seed, **options)
+        monitor, strategy = ClientMonitor(), kind(workers=3, partition=CLIENTS, seed=seed, **options)
         model, trainer = fit(strategy, DATA, processes, max_epochs=rounds, callbacks=[monitor])
         assert trainer.global_step == trainer.current_epoch == rounds
         trainer.save_checkpoint("federated.ckpt")
@@ -162,3 +165,26 @@ def test_the_seed_alone_decides_cohorts_and_weights():
     assert_same(run(3, seed=5), alone)
     assert len({frozenset(cohort) for cohort in alone[0]}) > 1
     assert run(1, seed=6)[0] != alone[0]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_function_chooses_the_cohort_and_an_empty_round_leaves_the_server_alone(processes):
+    def choose(round, random):
+        return [np.array([2, 0]), [], {int(random.integers(3))}, torch.tensor([1])][round]
+
+    cohorts, consensus, _ = federate(processes, rounds=4, cohort=choose, server_optimizer=MOMENTUM)
+    assert (cohorts[:2], len(cohorts[2]), cohorts[3]) == ([[0, 2], []], 1, [1])
+    assert_same(consensus, plain_fedavg(cohorts, server_optimizer=MOMENTUM)[0])
+
+
+@pytest.mark.parametrize("returned", [[0, 0], [3], [-1], [0.5], 1, None, [True]], ids=str)
+def test_a_cohort_must_be_distinct_clients(returned):
+    with pytest.raises(ValueError, match="`cohort` returns must be distinct whole numbers from 0 to 2"):
+        federate(1, cohort=lambda *_: returned)
+
+
+def test_clients_drop_out_by_chance_and_the_mean_is_over_the_rest():
+    cohorts, consensus, _ = federate(2, rounds=30, dropout=0.7, local_steps=1)
+    assert [] in cohorts and 15 < sum(map(len, cohorts)) < 40  # 27 are expected, with a deviation of 4.3
+    assert_same(consensus, plain_fedavg(cohorts, local_steps=1)[0])
+    assert federate(1, rounds=30, dropout=0.7, local_steps=1)[0] == cohorts

@@ -178,3 +178,40 @@ def test_the_plain_loop_tells_the_options_apart():
     variants = [{}, {"overlap": False}, {"period": 2}, {"compression": "fp16"}]
     for one, other in itertools.combinations([plain_gossip(graphs.ring(5), **o) for o in variants], 2):
         assert distance(one.workers[0], other.workers[0]) > 1e-5
+
+
+DECAYING = partial(MOMENTUM, weight_decay=0.5)
+
+
+def plain_mixing_first(matrix, group_size, accumulate, mix_buffers):
+    replicas = replicas_of(len(matrix) * group_size, group_size, DECAYING)
+    for _ in range(STEPS):
+        sent, statistics = [r.x for r in replicas], sent_statistics(replicas)
+        for k, replica in enumerate(replicas):
+            gradient = replica.gradient(accumulate)
+            replica.x = sum(weight * x for weight, x in zip(matrix[k], sent, strict=True))
+            replica.step(gradient)
+        if mix_buffers:
+            mix_statistics(replicas, statistics, matrix)
+    return outcome_of(replicas)
+
+
+@pytest.mark.parametrize(
+    ("name", "processes", "options"),
+    [
+        ("ring", 1, {}),
+        ("ring", 1, {"vectorize": True}),
+        ("star", 3, {"mix_buffers": False}),
+        ("complete", 2, {}),
+        ("complete", 2, {"mix_buffers": False, "accumulate": 2}),
+        ("ring", 3, {"group_size": 2, "accumulate": 2}),
+    ],
+)
+def test_mixing_before_the_update_and_keeping_buffers_follow_the_equations(name, processes, options):
+    options = {"group_size": 1, "accumulate": 1, "mix_buffers": True} | options
+    accumulate, [matrix] = options.pop("accumulate"), graphs.WRITTEN_OUT[name](4)
+    strategy, module = partial(DecentralizedSGD, name, mix_before_update=True, **options), partial(Regression, DECAYING)
+    actual = train(
+        strategy, [SHARD] * 4 * options["group_size"], processes, module=module, accumulate_grad_batches=accumulate
+    )
+    assert_same(actual, plain_mixing_first(matrix, options["group_size"], accumulate, options["mix_buffers"]))

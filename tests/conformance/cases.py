@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import lightning_dopt as dopt
 from tests.algorithms.own_rules import Choco, Dithered, Restless, Scaffold
-from tests.engine.toys import Net, fit, samples
+from tests.engine.toys import MOMENTUM, Net, fit, samples
 
 WORKERS = 4
 
@@ -29,11 +29,34 @@ class Case:
         self.strategy, self.arguments = strategy, arguments
         self.tolerance = tolerance
         self.in_rounds = issubclass(strategy, dopt.FedAvg)
-        self.remembers = strategy in (dopt.GEM, dopt.AGEM)
+        self.remembers = strategy in (dopt.GEM, dopt.AGEM, dopt.ExperienceReplay)
+        self.takes_batch_norm = not issubclass(strategy, dopt.PrivateFedAvg)
 
     def __call__(self, **overrides):
         memory = {"memory": copy.deepcopy(_opposed_task())} if self.remembers else {}
         return self.strategy(**{"workers": WORKERS} | memory | self.arguments | overrides)
+
+
+class QuasiGlobalSGD(dopt.QuasiGlobalSGD):
+    """It first gives the module SGD with momentum, as its user must."""
+
+    def setup_optimizers(self, trainer):
+        trial = self.lightning_module.make_optimizer([torch.zeros(1, requires_grad=True)])
+        if isinstance(trial, torch.optim.Adam):
+            self.lightning_module.make_optimizer = partial(MOMENTUM, fused=trial.defaults["fused"])
+        super().setup_optimizers(trainer)
+        self.optimizers[0].defaults["momentum"] = 0.5
+        for group in self.optimizers[0].param_groups:
+            group["momentum"] = 0.5
+
+
+class PrivateFedAvg(dopt.PrivateFedAvg):
+    """It first puts BatchNorm in eval mode, as its user must."""
+
+    def check_setup(self, trainer, workers):
+        for layer in trainer.lightning_module.modules():
+            layer.training &= not isinstance(layer, torch.nn.BatchNorm1d)
+        super().check_setup(trainer, workers)
 
 
 _SERVER = partial(torch.optim.SGD, lr=1.0, momentum=0.5)
@@ -60,6 +83,13 @@ CASES = {
     "streaming_diloco": Case(dopt.DiLoCo, period=4, fragments=2, delay=1, compression="int4", offload=True),
     "local_sgd_own_codec": Case(dopt.LocalSGD, period=3, delay=2, compression=Dithered(), group_size=2),
     "fedavg_int8": Case(dopt.FedAvg, workers_per_round=3, compression="int8"),
+    "gossip_mixing_first": Case(dopt.DecentralizedSGD, mix_before_update=True, tolerance=0.0),
+    "quasi_global": Case(QuasiGlobalSGD, tolerance=0.0),
+    "tracking": Case(dopt.GradientTracking, topology="one_peer", tolerance=0.0),
+    "scaffold": Case(dopt.Scaffold, workers_per_round=3),
+    "fedavg_median": Case(dopt.FedAvg, aggregator=dopt.Median()),
+    "private": Case(PrivateFedAvg, clip=2.0, noise_multiplier=0.001, sampling_rate=0.99, seed=0),
+    "replay": Case(dopt.ExperienceReplay, weight=0.1),
     "own_gossip": Case(Choco, compression="bf16", tolerance=0.0),
     "own_rounds": Case(Restless, group_size=2),
     "own_federated": Case(Scaffold, workers_per_round=3),

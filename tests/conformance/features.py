@@ -78,7 +78,7 @@ def lazy():
 
 
 def precision(dtype, stored, options):
-    return Feature(partial(Computing, dtype), options, dtypes={stored})
+    return Feature(partial(Computing, dtype), options, refusal="16 bits.*mixed precision", dtypes={stored})
 
 
 FEATURES = {
@@ -90,7 +90,7 @@ FEATURES = {
     "`channels_last`": Feature(ChannelsLast),
     "`torch.compile`": Feature(lambda: torch.compile(Net(), backend="eager")),
     "Fused optimizers": Feature(lambda: Net(partial(ADAM, fused=True))),
-    "Sparse gradients": Feature(Sparse),
+    "Sparse gradients": Feature(Sparse, refusal="dense.*sparse=False"),
     "Closure optimizers (LBFGS)": Feature(
         lambda: Net(partial(torch.optim.LBFGS, lr=0.1, max_iter=2, line_search_fn="strong_wolfe")),
         refusal="(?i)closure|LBFGS",

@@ -27,7 +27,7 @@ def read_table():
 def test_the_table_and_the_suite_cover_every_strategy_and_feature():
     base, exported = lightning_dopt.WorkerStrategy, [getattr(lightning_dopt, name) for name in lightning_dopt.__all__]
     strategies = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, base)} - {base}
-    assert {case.strategy for case in CASES.values()} >= strategies
+    assert {case.strategy.__name__ for case in CASES.values()} >= {kind.__name__ for kind in strategies}
     assert list(read_table()) == list(FEATURES)
     for row in read_table().values():
         assert set(row) == {kind.__name__ for kind in strategies} | {"Groups"}

@@ -81,7 +81,9 @@ def test_logs_count_each_training_batch_once_on_an_uneven_layout(case):
     def run():
         module = Counting()
         trainer = fit(module, case(partition=shards(WORKERS, 14)), loader(WORKERS * 14), devices=3)
-        return {name: value.item() for name, value in trainer.callback_metrics.items()}, module.targets
+        return {
+            name: value.item() for name, value in trainer.callback_metrics.items() if "/" not in name
+        }, module.targets
 
     results = on_processes(3, run)
     targets = torch.cat([batch for _, batches in results for batch in batches])
@@ -141,4 +143,4 @@ def test_buffers_keep_shape_dtype_and_value(case):
         assert_same({name: state[name] for name in buffers}, buffers)
         assert state.keys() == module.state_dict().keys()
         assert (state["body.1.running_var"] > 0).all()
-    assert result["body.1.running_mean"].abs().max() > 0
+    assert (result["body.1.running_mean"].abs().max() > 0) == case.takes_batch_norm

@@ -25,6 +25,7 @@ COSTS = {
     "ring": (dopt.DecentralizedSGD, 3, 3, 0),
     "complete": (partial(dopt.DecentralizedSGD, "complete"), 2, 2, 0),
     "two workers of a ring": (partial(dopt.DecentralizedSGD, workers=2), 1, 2 + 2 + 1.1, 0),
+    "two workers as one step": (partial(dopt.DecentralizedSGD, workers=2, vectorize=True), 1, 9, 0),
     "choco": (dopt.ChocoSGD, 2, 2.5, 0),
     "local SGD": (partial(dopt.LocalSGD, period=3), 2, 2, 0),
     "DiLoCo": (diloco, 2, 3, 0),

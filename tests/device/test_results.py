@@ -72,6 +72,7 @@ CALLBACKS = {
     dopt.ExchangeCallback: ("local_sgd", Noise),
     dopt.RuleMonitor: ("parle", dopt.RuleMonitor),
     dopt.SearchMonitor: ("random_search", dopt.SearchMonitor),
+    dopt.WorkerValidation: ("fedavg", dopt.WorkerValidation),
     dopt.TrafficMonitor: ("gossip", dopt.TrafficMonitor),
 }
 BY_LAYOUT = ("seconds", "dopt/wait_fraction", "dopt/bytes_sent")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from functools import partial
 from pathlib import Path
 
 import cli
@@ -39,6 +40,11 @@ def weights(study):
         ("elastic", dopt.ElasticAveraging, 5),
         ("parle", dopt.Parle, 3),
         ("fedavg", dopt.FedAvg, 15),
+        ("quasi_global", dopt.QuasiGlobalSGD, 10),
+        ("gradient_tracking", dopt.GradientTracking, 10),
+        ("scaffold", dopt.Scaffold, 15),
+        ("fedavg robust", dopt.FedAvg, 10),
+        ("private", dopt.PrivateFedAvg, 12),
         ("random_search", dopt.RandomSearch, 12),
         ("gem", dopt.GEM, 2),
         ("gem agem", dopt.AGEM, 2),
@@ -51,6 +57,13 @@ def test_each_algorithms_config_learns_the_digits(configs, kind, epochs):
     if "gem" in configs:
         assert len(trainer.strategy.memory) == 2
         assert next(c for c in trainer.callbacks if isinstance(c, dopt.ContinualMonitor)).scores.shape == (2, 5)
+
+
+def test_replay_keeps_the_first_of_the_split_tasks():
+    trainer = fit("split", "--data.dataset=digits", "--model.optimizer.lr=0.1").trainer
+    scores = next(c for c in trainer.callbacks if isinstance(c, dopt.ContinualMonitor)).scores
+    assert scores[-1, 0] > 0.5 and scores[0, 1:].max() == 0
+    assert list(map(len, trainer.strategy.memory.tasks)) == [100] * 5
 
 
 def test_the_federated_studys_three_rules_share_cohorts_and_differ_in_weights():
@@ -132,6 +145,16 @@ CASES = {
         ),
         spec("ClientMonitor"),
     ],
+    "QuasiGlobalSGD": [spec("QuasiGlobalSGD", workers=3, mix_buffers=False)],
+    "GradientTracking": [
+        spec("GradientTracking", workers=3, topology=spec("Graph", graph=[[0, 1], [1, 2]]), vectorize=2),
+        spec("WorkerValidation", matched=True, every_n_epochs=1),
+    ],
+    "Scaffold": [
+        spec("Scaffold", partition=spec("ByKey", keys=["a", "b"] * 32), aggregator=spec("Median"), dropout=0.1)
+    ],
+    "PrivateFedAvg": [spec("PrivateFedAvg", workers=4, clip=1.0, noise_multiplier=0.1, sampling_rate=0.5, seed=1)],
+    "ExperienceReplay": [spec("ExperienceReplay", weight=0.5, memory=spec("EpisodicMemory", total=8))],
     "RandomSearch": [
         spec(
             "RandomSearch", workers=2, directions=2, sigma=0.01, normalize=True, top=3, prioritize=0.5, keep_best=True
@@ -146,6 +169,7 @@ CASES = {
     "stock": ["auto", spec("GradientProjection", memory=spec("EpisodicMemory", per_task=8), margin=0.1)],
 }
 SHORT = ["--data.limit=64", "--data.batch_size=4", "--trainer.max_steps=4", "--trainer.logger=false"]
+SHORT += ["--model.optimizer=SGD", "--model.optimizer.lr=0.01", "--model.optimizer.momentum=0.9"]
 
 
 def in_python(value):
@@ -198,7 +222,8 @@ def test_yaml_flags_and_the_printed_config_all_give_the_run_that_python_gives(ca
     assert {type(in_python(c)) for c in callbacks} <= {type(c) for c in study.trainer.callbacks}
 
     pl.seed_everything(0, workers=True)
-    data, model = cli.ImageData(limit=64, batch_size=4), cli.Classifier((1, 8, 8), 10)
+    optimizer = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+    data, model = cli.ImageData(limit=64, batch_size=4), cli.Classifier((1, 8, 8), 10, optimizer=optimizer)
     pl.Trainer(strategy=in_python(strategy), accelerator="cpu", devices=1, max_steps=4, logger=False).fit(model, data)
     assert torch.equal(weights(study), torch.nn.utils.parameters_to_vector(model.parameters()))
 
@@ -211,7 +236,7 @@ def parser():
     return parser
 
 
-GRAPHS = [name for name in topologies.__all__ if name not in ("Topology", "Matrices")]
+GRAPHS = [name for name in topologies.__all__ if name not in ("Topology", "Matrices", "Graph")]
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,9 @@ class Collective(Handle, Generic[Result]):
         """A callback may repair a client whose weights are not finite, but is not shown its buffers."""
         assert self._server is not None
         buffers, sound = term.buffers.clone(), are_finite([term.vector], self._population.device)[0]
-        for own, servers in zip(floats_of(buffers), floats_of(in_layout(self._server.buffers, buffers.schema)), strict=True):
+        for own, servers in zip(
+            floats_of(buffers), floats_of(in_layout(self._server.buffers, buffers.schema)), strict=True
+        ):
             torch.where(sound, own, servers, out=own)
         return buffers
 

@@ -121,7 +121,9 @@ class PointToPoint(Neighbours):
         for (piece, vector), fields in zip(targets, self._packets.get(group, ()), strict=False):
             piece.of(vector).copy_(piece.decode(fields))
 
-    def _mix_pieces(self, vectors: Mapping[int, Vector], pieces: Iterable[tuple[int, Piece]], alpha: float | None) -> None:
+    def _mix_pieces(
+        self, vectors: Mapping[int, Vector], pieces: Iterable[tuple[int, Piece]], alpha: float | None
+    ) -> None:
         """Weights, or without ``alpha`` buffers."""
         takers = {group: self._routes.takes[group] for group in vectors if group in self._routes.takes}
         if takers and (stack := self._stack_of(list(vectors.values()))):

@@ -29,7 +29,14 @@ class Groups:
     """The members' gradients are averaged over ``channel``, and the optimizer steps once for all."""
 
     def __init__(
-        self, population: Population, turns: Turns, calls: Calls, scopes: Scopes, channel: Channel, seeds: Seeds, ledger: Ledger
+        self,
+        population: Population,
+        turns: Turns,
+        calls: Calls,
+        scopes: Scopes,
+        channel: Channel,
+        seeds: Seeds,
+        ledger: Ledger,
     ) -> None:
         self._population, self._turns, self._calls = population, turns, calls
         self._scopes, self._channel, self._seeds, self._ledger = scopes, channel, seeds, ledger

@@ -1,6 +1,7 @@
 """The local update: the module's batch hooks, its passes and its optimizer, for one replica after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 
@@ -44,7 +45,7 @@ class Updates:
         self._turns.current = None
 
     def train_each(self, turns: list[Turn], boundary: bool, passes: Passes | None = None) -> None:
-        with torch.enable_grad():
+        with torch.enable_grad(), self._explaining():
             if self._bunches is None or passes is not None:
                 self._train_in_turn(turns, boundary, passes, starts=True)
                 return
@@ -56,6 +57,19 @@ class Updates:
                 with label("step workers"):
                     waiting += [] if self._bunches.train(bunch, boundary) else bunch
             self._train_in_turn(waiting, boundary, None, starts=False)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if self._turns.current is None or "more than 1 value per channel" not in str(error):
+                raise
+            raise ValueError(
+                f"Worker {self._turns.current.worker.index} has a batch of one sample, which BatchNorm can't take. Give"
+                " the DataLoader `drop_last=True`, and every shard a whole batch, as `Dirichlet(min_size=...)` does."
+                f" {error}"
+            ) from error
 
     def _train_in_turn(self, turns: list[Turn], boundary: bool, passes: Passes | None, starts: bool) -> None:
         for group in _by_replica(turns):

@@ -56,7 +56,13 @@ class Bunches:
     """A bunch is a run of at most ``limit`` workers whose batches and attributes have one shape."""
 
     def __init__(
-        self, population: Population, turns: Turns, calls: Calls, seeds: Seeds, limit: int, adjustment: Callable[[], Adjust | None]
+        self,
+        population: Population,
+        turns: Turns,
+        calls: Calls,
+        seeds: Seeds,
+        limit: int,
+        adjustment: Callable[[], Adjust | None],
     ) -> None:
         self._population, self._turns, self._calls, self._seeds = population, turns, calls, seeds
         self._limit, self._adjustment = limit, adjustment
@@ -159,15 +165,9 @@ class Bunches:
         if isinstance(losses, Tensor) and losses.numel() == len(bunch):
             names = [name for name, leaf in weights.items() if leaf.requires_grad]
             own = [population.weights.named[name] for name in names]
+            seed = torch.ones_like(losses).mul_(factors.view(losses.shape) if isinstance(factors, Tensor) else factors)
             with refusals.explaining():
-                seed = (
-                    torch.ones_like(losses) * factors.view(losses.shape)
-                    if isinstance(factors, Tensor)
-                    else torch.full_like(losses, factors)
-                )
-                found = torch.autograd.grad(
-                    losses, [*map(weights.get, names), *own], seed.to(losses.dtype), allow_unused=True
-                )  # type: ignore[list-item]
+                found = torch.autograd.grad(losses, [*(weights[name] for name in names), *own], seed, allow_unused=True)
             for name in (name for name, stale in zip(names, found[len(names) :], strict=True) if stale is not None):
                 raise refusals.by_another_name(name)
             stacks = {p: (weights[name], g) for name, p, g in zip(names, own, found, strict=False) if g is not None}

@@ -14,6 +14,7 @@ from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.turns import Turns
 from lightning_dopt._engine.structures import filled, map_tensors, rows_of, stack_of, tensors_of
 from lightning_dopt._engine.vectorized import refusals
+from lightning_dopt._engine.vectorized.autocast import Autocasting
 from lightning_dopt._engine.workers.overlay import Values
 from lightning_dopt._engine.workers.population import Population
 
@@ -134,8 +135,8 @@ class MappedStep:
         finally:
             for holder, key, name in slots:
                 holder[key] = self._own[name]
-            for (owner, name, _), call in zip(calls, before, strict=True):
-                vars(owner).pop(name) if call is None else vars(owner).update({name: call})
+            for (owner, name, _), own in zip(calls, before, strict=True):
+                vars(owner).pop(name) if own is None else vars(owner).update({name: own})
 
     def run(self, inputs: Inputs, index: int, randomness: str) -> tuple[Any, Values]:
         """The step's output, and the attributes that it was given or has assigned, each with all rows."""
@@ -146,9 +147,13 @@ class MappedStep:
 
         def step(row: Tensor, tensors: dict[str, Tensor], others: list[Tensor]) -> list[Tensor]:
             (batch, values), self._row = filled(given, others), row
-            with population.attributes.trying(dict(zip(inputs.attributes, values, strict=True))) as attributes:  # noqa: SIM117
-                with self._bound(tensors), refusals.StaleReferences(swapped) if population.watching else nullcontext():
-                    output = self._calls.training_step(inputs.batch if inputs.shares_batch else batch, index)
+            with (
+                population.attributes.trying(dict(zip(inputs.attributes, values, strict=True))) as attributes,
+                self._bound(tensors),
+                refusals.StaleReferences(swapped) if population.watching else nullcontext(),
+                Autocasting() if self._calls.autocasts else nullcontext(),
+            ):
+                output = self._calls.training_step(inputs.batch if inputs.shares_batch else batch, index)
             box.append((output, attributes))
             return [row, *tensors_of(box[0])]
 

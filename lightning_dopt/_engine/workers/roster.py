@@ -105,7 +105,11 @@ class Residents:
     def models(self) -> Iterator[tuple[int, dict[str, Tensor], Values]]:
         for worker in self._population.workers:
             replica, frozen = worker.replica, self._population.frozen.originals
-            yield worker.index, frozen | replica.written | replica.weights.named | worker.buffers.named, worker.attributes
+            yield (
+                worker.index,
+                frozen | replica.written | replica.weights.named | worker.buffers.named,
+                worker.attributes,
+            )
 
     def header(self) -> Record:
         return {}

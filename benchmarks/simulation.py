@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -45,6 +46,10 @@ def bare_steps(workload: Workload, workers: int, clock: Clock) -> None:
         clock.tick()
 
 
+def bare_steps_by_index(workload: Workload, workers: int, clock: Clock) -> None:
+    bare_steps(replace(workload, as_tensors=False), workers, clock)
+
+
 def research_loop(workload: Workload, workers: int, clock: Clock) -> None:
     """A model and an optimizer for each worker, and a ring that is mixed tensor by tensor."""
     models = [workload.model().to(clock.device) for _ in range(workers)]
@@ -72,7 +77,12 @@ def job_of(loop: Callable[..., None], model: Model, workers: int, steps: int, op
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
     fewest = min(options.workers)
-    loops = {"Bare steps": bare_steps, "Research loop": research_loop, "ring": gossip}
+    loops = {
+        "Bare steps": bare_steps,
+        "Bare steps, batches by one index": bare_steps_by_index,
+        "Research loop": research_loop,
+        "ring": gossip,
+    }
     loops["ring, vectorized"] = partial(gossip, vectorize=True)
     for model in [MODELS[case] for case in options.cases if case in MODELS]:
         count = model.workers * fewest // 16

@@ -17,7 +17,6 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.feed import Feed, Loaders
 from lightning_dopt._engine.data.plans import Row
 from lightning_dopt._engine.data.rounds import Round, RoundSource
-from lightning_dopt._engine.data.tensors import StackedRow
 from lightning_dopt._engine.exchanges.handle import Handles
 from lightning_dopt._engine.exchanges.ledger import Cost, Ledger
 from lightning_dopt._engine.exchanges.scope import Listener, Scopes
@@ -238,7 +237,7 @@ class Run:
         turns = [Turn(worker, batch, position.batch, (position.batches, worker.index)) for worker, batch in pairs]
         if self.federation is None:  # a round moves its batches as their clients come up
             with population.stepping() if self.calls.has_transfer_hook else nullcontext():
-                self.turns.transfer(turns, row.whole if isinstance(row, StackedRow) else None)
+                self.turns.transfer(turns, row)
             self.turns.current = None
         return turns
 

@@ -1,7 +1,7 @@
 """Random search: training without a backward pass."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Annotated, Any
@@ -128,22 +128,15 @@ class RandomSearch(WorkerStrategy):
     def _generator(self, worker: int, direction: int) -> torch.Generator:
         return self.world.generator("direction", self.world.step - 1, worker, direction)
 
-    def _moves(self, worker: int) -> Generator[None, None, None]:
-        """Pauses at θ + σδ and at θ − σδ for each of a worker's directions, and comes back to θ from a copy."""
-        self._copy.copy_(self._theta)
-        try:
-            for direction in range(self.directions):
-                self._delta.normal_(self._generator(worker, direction))
-                if self._keeps_directions:
-                    self._drawn[worker, direction] = self._delta.clone()
-                for distance in (self.sigma, -self.sigma):
-                    self._theta.copy_(self._copy).add_(self._delta, alpha=distance)
-                    yield
-        finally:
-            self._theta.copy_(self._copy)
+    def _directions(self, worker: int) -> Iterator[Vector]:
+        for direction in range(self.directions):
+            self._delta.normal_(self._generator(worker, direction))
+            if self._keeps_directions:
+                self._drawn[worker, direction] = self._delta.clone()
+            yield self._delta
 
     def _moves_in_place(self, worker: int) -> Generator[None, None, None]:
-        """The same with no copy. Each δ is drawn again for every move, and the way back is rounded."""
+        """Pauses at θ ± σδ, with no copy. Each δ is drawn again for every move, and the way back is rounded."""
         for direction in range(self.directions):
             self._shift(worker, direction, offset := self.sigma)
             try:
@@ -160,13 +153,15 @@ class RandomSearch(WorkerStrategy):
 
     def _try_directions(self, batch: Batch) -> Tensor:
         """Every worker's losses, by direction and sign."""
-        world, moves = self.world, self._moves_in_place if self.in_place else self._moves
+        world = self.world
         losses = torch.zeros(world.members, self.directions, 2, dtype=torch.float64, device=self.root_device)
         for k in range(world.members):
-            if k in batch.workers:
-                losses[k] = batch.losses(k, moves(k), 2 * self.directions).view(-1, 2)
+            if k in batch.workers and not self.in_place:
+                losses[k] = batch.losses_around(k, self._directions(k), self.directions, self.sigma, self._copy)
+            elif k in batch.workers:
+                losses[k] = batch.losses(k, self._moves_in_place(k), 2 * self.directions).view(-1, 2)
             elif self.in_place:
-                list(moves(k))  # so that all processes round alike
+                list(self._moves_in_place(k))  # so that all processes round alike
         shown = {k: {"losses": row} for k, row in enumerate(losses)}
         with world.exchange("losses", before={k: shown[k] for k in batch.workers}, after=shown):
             world.sum("losses", losses)

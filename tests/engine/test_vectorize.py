@@ -131,6 +131,31 @@ def test_mixed_precision_agrees_to_its_rounding(options):
     both(lambda: steady(optimizer=MOMENTUM).float(), tolerance=2e-2, options=options)
 
 
+class Classifying(Net):
+    def __init__(self, **options):
+        super().__init__()
+        self.head, self.options = nn.Linear(6, 5).double(), options
+
+    def training_step(self, batch, batch_idx):
+        classes = torch.where(torch.arange(3) == 1, self.options.get("ignore_index", -100), batch[1].long().clamp(0, 4))
+        return nn.functional.cross_entropy(self.head(self.body(batch[0])).view(-1, 5), classes, **self.options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"ignore_index": 7},
+        {"reduction": "sum"},
+        {"label_smoothing": 0.1},
+        {"weight": torch.arange(1.0, 6).double()},
+    ],
+    ids=str,
+)
+def test_cross_entropy_is_torchs_with_any_options(options):
+    both(partial(Classifying, **options), data=loader(96, 3))
+
+
 class Logging(Net):
     def __init__(self):
         super().__init__()

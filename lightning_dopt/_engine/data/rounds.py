@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, tee, zip_longest
 from typing import Any
 
 import numpy as np
@@ -57,11 +57,11 @@ def _withheld(server_data: float | list[int] | None, size: int, seed: int) -> np
 
 
 class RoundSource(IndexedSource):
-    """An epoch of one step. Its row holds the first batch, and ``batches`` then has all of this process's."""
+    """An epoch of one step. Its row holds the first batch, and ``batches`` then has those of each sitting's steps."""
 
     plan: ShardPlan
     round: Round
-    batches: Iterator[Any]
+    batches: Iterator[Row]
     next_round: Callable[[], Round]
 
     def __init__(self, loader: Any, context: Context, partition: Any, server_data: float | list[int] | None) -> None:
@@ -81,7 +81,8 @@ class RoundSource(IndexedSource):
             self._server_plan = shard_plan(loader, lambda dataset: [withheld(dataset)], context)
             self.server_steps = self._server_plan.batches_of(0)
 
-    def _tickets(self, plan: Round) -> Iterator[Ticket]:
+    def _indices(self, plan: Round) -> Iterator[tuple[int, dict[int, list[int]]]]:
+        """For each batch of each sitting: its number, and the samples of the clients that take it."""
         layout = self.context.layout
         sittings = [
             {k: islice(self.plan.batches(k, plan.starts.get(k, 0)), steps) for k, steps in sitting.items()}
@@ -92,18 +93,27 @@ class RoundSource(IndexedSource):
             sittings.insert(0, {layout.workers: islice(batches, self.server_steps)})
         for jobs in sittings:
             for index, row in enumerate(zip_longest(*jobs.values())):
-                for worker, batch in ((k, batch) for k, batch in zip(jobs, row, strict=True) if batch is not None):
-                    yield Ticket(derive(self.context.seed, Stream.FETCH, plan.number, worker, index), batch)
+                yield index, {k: batch for k, batch in zip(jobs, row, strict=True) if batch is not None}
+
+    def _rows(self, plan: Round) -> Iterator[Row]:
+        if tensors := Tensors.of(self.loader):
+            return (tensors.row(list(row.values())) for _, row in self._indices(plan))
+        ahead, behind = tee(self._indices(plan))
+        batches = self.fetcher.fetch(
+            Ticket(derive(self.context.seed, Stream.FETCH, plan.number, worker, index), batch)
+            for index, row in ahead
+            for worker, batch in row.items()
+        )
+        return (list(islice(batches, len(row))) for _, row in behind)
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
         self.warn_if_resized()
         self.round = self.next_round()
-        tickets, tensors = self._tickets(self.round), Tensors.of(self.loader)
-        batches = self.fetcher.fetch(tickets) if tensors is None else (tensors.batch(each.indices) for each in tickets)
+        batches = self._rows(self.round)
         first = list(islice(batches, 1))
         self.batches = chain(first, batches)
-        yield first or [None]
+        yield first[0][:1] if first else [None]
 
     @override
     def close(self) -> None:

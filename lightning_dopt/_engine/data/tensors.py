@@ -61,6 +61,6 @@ class Tensors:
         return [each.pin_memory() for each in batch] if self._pins else batch
 
     def row(self, batches: Sequence[Any]) -> list[Any]:
-        if len(set(map(len, batches))) > 1:
+        if len(batches) == 1 or len(set(map(len, batches))) > 1:
             return list(map(self.batch, batches))
         return StackedRow(self.batch(batches), len(batches))

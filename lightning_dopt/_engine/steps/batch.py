@@ -1,6 +1,6 @@
 """What a rule's ``local_update`` is given."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from lightning_dopt._engine.exchanges.ledger import Ledger
 from lightning_dopt._engine.steps.forward import Estimate, Forward
 from lightning_dopt._engine.steps.turns import Turn
 from lightning_dopt._engine.steps.updates import Updates
+from lightning_dopt.vector import Vector
 
 
 @dataclass(eq=False)
@@ -68,12 +69,27 @@ class Batch:
         Every pass starts from the same random stream and module state, and all count as one in logs and buffers. A
         skipped batch gives NaN, and a loss that is not finite gives infinity. ``moves`` is closed afterwards.
         """
-        turn = self._turn_of(worker)
-        group = [each for each in self._turns if each.worker.replica is turn.worker.replica]
-        losses = torch.empty(count, dtype=torch.float64, device=turn.worker.buffers.schema.device)
+        turn, group, losses = self._passes_of(worker, count)
         with closing(moves), torch.no_grad():
             self._forward.losses(turn, group, moves, losses)
         return losses
+
+    def losses_around(
+        self, worker: int, directions: Iterable[Vector], count: int, distance: float, spare: Vector
+    ) -> Tensor:
+        """As :meth:`losses`, with a row for each of ``count`` directions δ: the losses at θ ± ``distance`` · δ.
+
+        θ comes back exactly, from a copy in ``spare``, which is a declared state. ``vectorize`` runs the passes as one.
+        """
+        turn, group, losses = self._passes_of(worker, 2 * count)
+        with torch.no_grad():
+            self._forward.losses_around(turn, group, iter(directions), distance, spare, losses)
+        return losses.view(count, 2)
+
+    def _passes_of(self, worker: int, count: int) -> tuple[Turn, list[Turn], Tensor]:
+        turn = self._turn_of(worker)
+        group = [each for each in self._turns if each.worker.replica is turn.worker.replica]
+        return turn, group, torch.empty(count, dtype=torch.float64, device=turn.worker.buffers.schema.device)
 
     def loss(self, worker: int) -> Tensor:
         """As :meth:`losses`, at the weights as they are, and with no trace at all."""

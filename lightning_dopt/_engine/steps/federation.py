@@ -13,6 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.plans import Row
 from lightning_dopt._engine.data.rounds import Round, RoundSource, spread
 from lightning_dopt._engine.exchanges.ledger import Ledger
 from lightning_dopt._engine.host import Calls
@@ -133,9 +134,11 @@ class Federation:
                 for seat in self._seated
                 if index < steps[seat.index]
             }
-            turns = [Turn(seat, next(self.source.batches), index, key) for seat, key in keys.items()]
+            row = next(self.source.batches)
+            turns = [Turn(seat, batch, index, key) for (seat, key), batch in zip(keys.items(), row, strict=True)]
             for last, run in groupby(turns, key=lambda turn: turn.index + 1 == steps[turn.worker.index]):
-                self._train_batch(list(run), last)
+                alike = list(run)
+                self._train_batch(alike, row if len(alike) == len(row) else [], last)
             for client in losses.keys() & self._turns.losses.keys():
                 losses[client].append(self._turns.losses.pop(client).reshape(()))
         population.collect()
@@ -146,10 +149,10 @@ class Federation:
             reports[seat.index] = _Report(loss, is_finite, None if scaler is None else scaler.get_scale())
         return dict(sorted(reports.items()))
 
-    def _train_batch(self, turns: list[Turn], last: bool) -> None:
+    def _train_batch(self, turns: list[Turn], row: Row, last: bool) -> None:
         self._calls.set_last_batch(last)
         with torch.enable_grad():
-            self._turns.transfer(turns)
+            self._turns.transfer(turns, row)
             self._updates.train_each(turns, boundary=last or (turns[0].index + 1) % self._calls.accumulation() == 0)
             self._updates.end_batch(turns)
         if self._shown.output is None:

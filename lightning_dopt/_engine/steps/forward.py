@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine.exchanges.handle import in_layout
 from lightning_dopt._engine.host import Calls, loss_in
 from lightning_dopt._engine.steps.groups import Groups
 from lightning_dopt._engine.steps.masks import gradient_hooks, pass_through_hooks
@@ -65,17 +66,9 @@ class Forward:
             )
         return output
 
-    def _moved_pass(self, turn: Turn, moves: Iterator[Any], loss: Tensor) -> None:
-        next(moves)
-        _put(loss, self._pass(turn))
-
-    def _mapped_pass(self, turn: Turn, moves: Iterator[Any], losses: Tensor) -> None:
-        """One pass with a row for each move. All rows have the same random numbers."""
-        population, count, weights = self._population, len(losses), turn.worker.replica.weights
-        tensors = {name: weight.new_empty(count, *weight.shape) for name, weight in weights.named.items()}
-        for rows in zip(*(each.unbind() for each in tensors.values()), strict=True):
-            next(moves)
-            torch._foreach_copy_(rows, weights.views)
+    def _mapped_pass(self, turn: Turn, weights: Vector, losses: Tensor) -> None:
+        """One pass with a row of ``weights`` for each of ``losses``. All rows have the same random numbers."""
+        population, count, tensors = self._population, len(losses), dict(weights.named)
 
         def repeated(tensor: Tensor) -> Tensor:
             return tensor.expand(count, *tensor.shape).clone(memory_format=torch.contiguous_format)
@@ -91,16 +84,66 @@ class Forward:
 
     def losses(self, turn: Turn, group: list[Turn], moves: Iterator[Any], losses: Tensor) -> None:
         """Fill ``losses``, one after each of ``moves``. Only the last pass leaves a trace."""
+
+        def all_but_last(undo: Callable[[], None]) -> None:
+            for target in losses[:-1]:
+                next(moves)
+                _put(target, self._pass(turn))
+                undo()
+            next(moves)
+
+        self._with_one_trace(turn, group, all_but_last, losses, losses[-1])
+
+    def losses_around(
+        self,
+        turn: Turn,
+        group: list[Turn],
+        directions: Iterator[Vector],
+        distance: float,
+        spare: Vector,
+        losses: Tensor,
+    ) -> None:
+        """As :meth:`losses`, at the weights plus and minus ``distance`` times each direction."""
+        weights = turn.worker.replica.weights
+
+        def moves() -> Iterator[None]:
+            for direction in directions:
+                for sign in (1, -1):
+                    weights.copy_(spare).add_(direction, alpha=sign * distance)
+                    yield
+
+        def all_at_once(undo: Callable[[], None]) -> None:
+            for targets in losses.split(max(2, self._at_once // 2 * 2)):
+                parts = {part: own.new_empty(len(targets) // 2, 2, len(own)) for part, own in spare.parts.items()}
+                for row, direction in zip(range(len(targets) // 2), directions, strict=False):
+                    for part, rows in parts.items():
+                        rows[row, 0] = in_layout(direction, spare.schema).parts[part]
+                for part, rows in parts.items():
+                    torch.sub(spare.parts[part], rows[:, 0], alpha=distance, out=rows[:, 1])
+                    torch.add(spare.parts[part], rows[:, 0], alpha=distance, out=rows[:, 0])
+                self._mapped_pass(
+                    turn, Vector.flat(spare.schema, {p: r.flatten(0, 1) for p, r in parts.items()}), targets
+                )
+                undo()
+            weights.copy_(Vector.flat(spare.schema, {part: rows[-1, 1] for part, rows in parts.items()}))
+
+        spare.copy_(weights)
+        try:
+            if self._at_once and turn.batch is not None:  # the last pass is run again, for its trace alone
+                self._with_one_trace(turn, group, all_at_once, losses, losses[-1].clone())
+            else:
+                self.losses(turn, group, moves(), losses)
+        finally:
+            weights.copy_(spare)
+
+    def _with_one_trace(
+        self, turn: Turn, group: list[Turn], earlier: Callable[[Callable[[], None]], None], losses: Tensor, last: Tensor
+    ) -> None:
+        """``earlier`` runs passes, and undoes each. The pass after them counts, with the mean of all ``losses``."""
         with self._turns.sparing(turn, group, weights=()), turn.label(), self._calls.without_autocast():
             with rehearsal(self._calls, self._population) as snapshot:
-                mapped = self._at_once > 0 and turn.batch is not None
-                for targets in losses.split(self._at_once) if mapped else losses[:-1]:
-                    self._mapped_pass(turn, moves, targets) if mapped else self._moved_pass(turn, moves, targets)
-                    snapshot.restore()
-                if not mapped:
-                    next(moves)
-            # Where the others ran as one, this is for its trace alone.
-            _put(losses[-1].clone() if mapped else losses[-1], output := self._pass(turn))
+                earlier(snapshot.restore)
+            _put(last, output := self._pass(turn))
             if (loss := loss_in(output)) is not None:
                 mean = torch.where(losses.isfinite(), losses, torch.nan).nanmean()
                 mean = mean.to(loss.dtype if loss.is_floating_point() else torch.float32)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine.data.plans import Row
+from lightning_dopt._engine.data.tensors import StackedRow
 from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.profiling import label
 from lightning_dopt._engine.structures import rows_of
@@ -73,10 +75,10 @@ class Turns:
         self.current = turn
         self._seeds.seed_globals(stream, *turn.key, *keys)
 
-    def transfer(self, turns: Sequence[Turn], stack: Any = None) -> None:
-        """Move their batches to the device. Those that are the rows of a ``stack`` go as one."""
-        if stack is not None and not self._calls.has_transfer_hook:
-            moved = self._calls.to_device(stack)
+    def transfer(self, turns: Sequence[Turn], row: Row) -> None:
+        """Move their batches to the device. They go as one if the ``row`` that they came in has them so."""
+        if isinstance(row, StackedRow) and not self._calls.has_transfer_hook:
+            moved = self._calls.to_device(stack := row.whole)
             batches = [turn.batch for turn in turns] if all(map(is_, moved, stack)) else rows_of(moved, len(turns))
             for turn, batch in zip(turns, batches, strict=True):
                 turn.batch, turn.stack = batch, moved

@@ -14,7 +14,7 @@ from lightning_dopt._engine.host import Calls
 from lightning_dopt._engine.steps.turns import Turns
 from lightning_dopt._engine.structures import filled, map_tensors, rows_of, stack_of, tensors_of
 from lightning_dopt._engine.vectorized import refusals
-from lightning_dopt._engine.vectorized.autocast import Autocasting
+from lightning_dopt._engine.vectorized.layers import Layers
 from lightning_dopt._engine.workers.overlay import Values
 from lightning_dopt._engine.workers.population import Population
 
@@ -151,7 +151,7 @@ class MappedStep:
                 population.attributes.trying(dict(zip(inputs.attributes, values, strict=True))) as attributes,
                 self._bound(tensors),
                 refusals.StaleReferences(swapped) if population.watching else nullcontext(),
-                Autocasting() if self._calls.autocasts else nullcontext(),
+                Layers(tensors.values(), population.device),
             ):
                 output = self._calls.training_step(inputs.batch if inputs.shares_batch else batch, index)
             box.append((output, attributes))

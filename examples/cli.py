@@ -1,12 +1,28 @@
 """Run any algorithm from a config: python examples/cli.py fit --config examples/configs/gossip.yaml"""
 
+import locale
+import os
+import sys
+import warnings
 from pathlib import Path
 
 from datamodules import ImageData
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from models import Classifier
 
-import lightning_dopt  # noqa: F401 - makes short class names, and names such as dopt_ring, known
+import lightning_dopt  # makes short class names, and names such as dopt_ring, known
+
+
+def keeping_arguments(words: list[str]) -> list[str]:
+    """A bare class name would replace a config's whole strategy. As a ``class_path`` it keeps ``workers`` and the rest."""
+    flag, result = "--trainer.strategy", []
+    for word in (part for word in words for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])):
+        if result[-1:] == [flag] and word.removeprefix("lightning_dopt.") in lightning_dopt.__all__:
+            result[-1] = f"{flag}.class_path"
+        elif result[-1:] == [flag] and word.isidentifier() and any(w.startswith(("--config", "-c")) for w in result):
+            warnings.warn(f"{word} has its default arguments, and does not keep the config's `workers`.", stacklevel=1)
+        result.append(word)
+    return result
 
 
 class Study(LightningCLI):
@@ -19,7 +35,7 @@ class Study(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         try:
-            super().parse_arguments(parser, args)
+            super().parse_arguments(parser, keeping_arguments(sys.argv[1:] if args is None else args))
         except UnicodeDecodeError as error:  # Windows PowerShell writes `--print_config > file` in UTF-16
             parser.error(f"A config is not in UTF-8 ({error}). Save it again as UTF-8.")
 
@@ -41,4 +57,6 @@ def main(argv: list[str] | None = None) -> Study:
 
 
 if __name__ == "__main__":
+    if locale.getpreferredencoding(False).lower() != "utf-8":  # LightningCLI reads configs in the locale's encoding
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"PYTHONUTF8": "1"})
     main()

@@ -1,7 +1,7 @@
 """Objects as the calls that would make them."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ def text_of(value: Any) -> str:
         return f"partial({', '.join([text_of(value.func), *given])})"
     if isinstance(value, torch.dtype):
         return repr(_CASTS.get(value, value))
-    if isinstance(value, list | tuple) or getattr(value, "shape", None):
+    if (isinstance(value, Sequence) and not isinstance(value, str)) or getattr(value, "shape", None):
         text = f"[{', '.join(map(text_of, value))}]" if len(value) <= _MOST_ITEMS else ""
         return text if 0 < len(text) <= 120 else f"<{len(value):,} items>"
     if hasattr(value, "__name__"):
@@ -33,8 +33,9 @@ def plain_of(value: Any) -> Any:
 
 
 def arguments_of(instance: Any) -> dict[str, Any]:
-    """Those that it keeps in attributes of the same names."""
-    return {name: vars(instance)[name] for name in parameters_of(type(instance)) if name in vars(instance)}
+    """Those that it keeps in attributes of the same names. A Trainer sets a strategy's environment itself."""
+    names = (name for name in parameters_of(type(instance)) if name != "cluster_environment")
+    return {name: vars(instance)[name] for name in names if name in vars(instance)}
 
 
 def call_of(instance: Any, routine: Collection[str] = ()) -> str:

@@ -13,13 +13,13 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     container:
       image: python:3.11-bookworm
       options: --privileged --shm-size=1g  # for the network namespaces
     steps:
       - uses: actions/checkout@v4
-      - name: Take the newest Lightning, whatever pyproject.toml allows
+      - name: Take the newest Lightning, whatever pyproject.toml allows. torch is always the newest.
         if: github.event_name == 'schedule'
         run: sed -i -E 's/"lightning(>=[^,]+),<[^"]+"/"lightning\1"/' pyproject.toml
       - run: .ci/run

@@ -44,6 +44,7 @@ def _register() -> None:
     kinds = {
         "allreduce": AllReduceSGD,
         "choco": ChocoSGD,
+        "ring": DecentralizedSGD,
         "local_sgd": LocalSGD,
         "diloco": DiLoCo,
         "elastic": ElasticAveraging,
@@ -59,6 +60,9 @@ def _register() -> None:
     }
     for name, kind in kinds.items():
         StrategyRegistry.register(f"dopt_{name}", kind, kind.__name__, override=True)
+        # LightningCLI passes a class's name on as a string if no argument follows it, and the Trainer lowers that.
+        for alias in {kind.__name__.lower(), f"lightning_dopt.{kind.__name__.lower()}"} - set(StrategyRegistry):
+            StrategyRegistry.register(alias, kind, kind.__name__)
     for name in NAMES:
         StrategyRegistry.register(f"dopt_{name}", DecentralizedSGD, f"Gossip: {name}", override=True, topology=name)
 

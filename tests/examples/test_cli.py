@@ -2,6 +2,9 @@
 
 import inspect
 import json
+import os
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -260,6 +263,27 @@ def test_a_topology_survives_flags_and_then_yaml(parser, topology, expected):
 def test_a_registry_name_is_a_strategy_on_the_command_line():
     strategy = fit("--trainer.strategy=dopt_one_peer", *SHORT).trainer.strategy
     assert (type(strategy), type(strategy.topology)) == (dopt.DecentralizedSGD, topologies.OnePeer)
+
+
+@pytest.mark.parametrize("name", ["LocalSGD", "lightning_dopt.LocalSGD"])
+def test_a_class_name_alone_is_a_strategy_in_any_command_line(parser, name):
+    trainer = parser.instantiate_classes(parser.parse_args(["--trainer.strategy", name])).trainer
+    assert type(trainer.strategy) is dopt.LocalSGD
+
+
+def test_switching_the_strategy_over_a_config_keeps_its_workers_or_says_that_it_does_not():
+    strategy = fit("gossip", "--trainer.strategy", "LocalSGD", "--trainer.strategy.period=2", *SHORT).trainer.strategy
+    assert (type(strategy), strategy.workers, strategy.period) == (dopt.LocalSGD, 16, 2)
+    with pytest.warns(UserWarning, match="does not keep the config's `workers`"):
+        fit("gossip", "--trainer.strategy=dopt_allreduce", *SHORT, "--trainer.default_root_dir=other")
+
+
+def test_a_config_in_utf8_loads_under_an_ascii_locale():
+    Path("typed.yaml").write_text(TYPED, encoding="utf-8")
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, EXAMPLES / "cli.py", "fit", "--config=typed.yaml", "--print_config"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "topology: one_peer" in done.stdout, done.stderr
 
 
 TYPED = """# Läuft über Nacht

@@ -2,6 +2,7 @@
 
 import json
 
+import compare
 import continual_multilabel
 import continual_permuted
 import federated_head
@@ -20,6 +21,14 @@ from tests.examples import files
 def test_the_quickstart_learns_the_digits(capsys):
     assert quickstart.main(["--epochs", "8", "--topology", "one-peer", "--workers", "5"]) > 0.9
     assert "Test accuracy of the consensus of 5 workers" in capsys.readouterr().out
+
+
+def test_the_comparison_draws_five_strategies_by_steps_and_time_and_the_four_that_send_by_bytes(tmp_path):
+    steps, sent, seconds = compare.main(["--steps", "10", "--seeds", "2", "--workers", "4"]).axes
+    assert [len(ax.lines) for ax in (steps, sent, seconds)] == [5, 4, 5]
+    times = {line.get_label(): line.get_xdata()[-1] for line in seconds.lines}
+    assert times["all-reduce"] > times["no mixing"] == pytest.approx(10 * 0.02)
+    assert (tmp_path / "compare.png").exists()
 
 
 def test_the_language_model_learns_a_streamed_text_and_goes_on_where_it_stopped(tmp_path):

@@ -23,7 +23,8 @@ def gram(rows: list[Tensor]) -> Tensor:
     result = block.new_zeros(height, height)
     for pieces in zip(*(row.split(width) for row in rows), strict=True):
         part = block[:, : len(pieces[0])]
-        torch._foreach_copy_(part[:count].unbind(), pieces)
+        for row, piece in zip(part, pieces, strict=False):
+            row.copy_(piece)
         result.addmm_(part, part.T)
     return result[:count, :count]
 

@@ -435,6 +435,13 @@ def test_a_tensor_keeps_its_gradient_hooks_in_two_attributes():
     assert [*weight._backward_hooks.values(), *weight._post_accumulate_grad_hooks.values()] == [abs, print]
 
 
+def test_an_optimizer_keeps_its_step_hooks_in_two_attributes():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(3))])
+    optimizer.register_step_pre_hook(abs), optimizer.register_step_post_hook(print)
+    hooks = optimizer._optimizer_step_pre_hooks | optimizer._optimizer_step_post_hooks
+    assert list(hooks.values()) == [abs, print]
+
+
 def test_the_profiler_is_told_whose_hook_is_running():
     trainer = quiet_trainer(max_steps=1, callbacks=[LambdaCallback()])
     with spy(trainer.profiler, "profile") as profile:

@@ -306,7 +306,7 @@ class Run:
         weights, buffers = preview or (self.rule.consensus(), None)
         # Hooks may write to it, so it must be nobody's state.
         schema = population.weights.schema
-        if weights and not (weights.parts and weights.schema is schema and not population.holds(weights)):
+        if weights and not (weights.parts and weights.schema is schema and not population.declared.holds(weights)):
             weights = Vector.flat(schema).copy_(weights)
         weights, mean_buffers = self.roster.consensus(weights)
         if buffers is not None:

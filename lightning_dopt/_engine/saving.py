@@ -61,8 +61,8 @@ def _structure(run: Run) -> dict[str, Any]:
 
 
 def _declared(run: Run) -> list[str]:
-    population = run.population
-    return [*(name for name, store in population.stores.items() if store.kind != "scratch"), *population.values]
+    declared = run.population.declared
+    return [*(name for name, store in declared.stores.items() if store.kind != "scratch"), *declared.values]
 
 
 @contextmanager

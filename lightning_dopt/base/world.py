@@ -158,20 +158,20 @@ class World:
         device = CPU if on_host else population.device
         if device == population.device:
             self._run.budget.claim(each=0 if shared else size, shared=size if shared else 0)
-        return population.declare(name, kind, shared, device)
+        return population.declared.add_vectors(name, kind, shared, device)
 
     def shared_values(self, name: str, /, **defaults: Any) -> SimpleNamespace:
         """Numbers, tensors and other plain values that the rule keeps equal on all processes.
 
         They are saved. After a resume they have their saved values at once, so later declarations may depend on them.
         """
-        [values] = self._run.population.declare_values(name, defaults, shared=True)
+        [values] = self._run.population.declared.add_values(name, defaults, shared=True)
         vars(values).update(decode(self._run.saved_values.get(name, {}), self._run.population.device, trusted=True))
         return values
 
     def per_worker_values(self, name: str, /, **defaults: Any) -> PerWorker[SimpleNamespace]:
         """As :meth:`shared_values`, for each worker."""
-        return self._run.population.declare_values(name, defaults, shared=False)
+        return self._run.population.declared.add_values(name, defaults, shared=False)
 
     def optimizer(self, name: str, factory: Callable[..., Optimizer] | None, vector: Vector) -> OuterOptimizer:
         """An optimizer for a shared ``vector``, made by ``factory`` from parameters. None is SGD at rate 1."""

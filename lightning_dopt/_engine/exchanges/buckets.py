@@ -105,8 +105,8 @@ class CodedBucket:
 
     def add(self, worker: int, gradients: Mapping[int, Tensor]) -> None:
         room, members = self._room.zero_(), self._members
-        if gradients:
-            torch._foreach_copy_([self.views[index] for index in gradients], list(gradients.values()))
+        for index, gradient in gradients.items():
+            self.views[index].copy_(gradient)
         [flat] = room.tensors
         share: float | Tensor = members.share
         if members.scale is not None:

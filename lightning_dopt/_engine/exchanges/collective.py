@@ -97,7 +97,7 @@ class Collective(Handle, Generic[Result]):
             raise ValueError(f"Worker {worker.index} is in the exchange {self._channel.name!r} already.")
         self._begin_once()
         self._added.add(worker.index)
-        self._kind = "change" if origin is not None else self._population.kind_of(vector)
+        self._kind = "change" if origin is not None else self._population.declared.kind_of(vector)
         if self._server is None and self._population.layout.leader_of(worker.index) != self._transport.rank:
             return
         weights, buffers = self._schemas

@@ -29,7 +29,9 @@ class AllToAll(Neighbours):
         super().__init__(channel, population, buffers, period, router, position)
         self._last_mean = None
         if channel.cast is not None:
-            [self._last_mean] = population.declare(f"{channel.name}/last_mean", "weights" if buffers else "zeros", True)
+            [self._last_mean] = population.declared.add_vectors(
+                f"{channel.name}/last_mean", "weights" if buffers else "zeros", True
+            )
 
     @override
     def _free(self) -> None:

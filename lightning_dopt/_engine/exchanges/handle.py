@@ -102,12 +102,12 @@ class Handle(ABC):
         name = f"{self._channel.name}/{what}"
         if name not in self._stores:
             self._stores.append(name)
-            self._population.declare(name, kind, shared, CPU)
-        return self._population.stores[name].rows
+            self._population.declared.add_vectors(name, kind, shared, CPU)
+        return self._population.declared.stores[name].rows
 
     def _drop_stores(self) -> None:
         while self._stores:
-            del self._population.stores[self._stores.pop()]
+            del self._population.declared.stores[self._stores.pop()]
 
     @abstractmethod
     def _receive(self) -> None:

@@ -92,7 +92,7 @@ class Mean(Collective[Vector]):
     ) -> None:
         super().__init__(channel, population, buffers, period, selection, hold)
         if channel.codec is not None and selection.server is None:
-            self._errors = population.declare(
+            self._errors = population.declared.add_vectors(
                 f"{channel.name}/error", "change", False, channel.device, names=lambda: selection.names(population)
             )
 
@@ -137,7 +137,7 @@ class Mean(Collective[Vector]):
         self._begin()
         self._added = {replica.index for replica in population.replicas}
         self._shares = dict.fromkeys(self._added, share := 1 / population.layout.groups)
-        self._kind = "change" if origin is not None else population.kind_of(vectors[0])
+        self._kind = "change" if origin is not None else population.declared.kind_of(vectors[0])
         sent = Vector.flat(buffers)
         if buffers.float_sizes:
             rows = stacked(buffers, len(vectors))

@@ -48,7 +48,9 @@ class Groups:
         """The weights that the step itself writes, each with what the previous member has made of it."""
         self._errors: list[Vector] = []
         if channel.codec is not None:
-            self._errors = population.declare(f"{channel.name}/error", "change", shared=False, per_member=True)
+            self._errors = population.declared.add_vectors(
+                f"{channel.name}/error", "change", shared=False, per_member=True
+            )
         self.blocked = False
         self.manual_backwards = 0
 

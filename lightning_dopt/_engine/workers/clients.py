@@ -47,7 +47,9 @@ class ClientStore:
 
     def _edit(self, edits: Mapping[str, Tensor]) -> None:
         values = on_host(edits)
-        following = [name for name, store in self._population.stores.items() if store.kind in ("weights", "buffers")]
+        following = [
+            name for name, store in self._population.declared.stores.items() if store.kind in ("weights", "buffers")
+        ]
         for record in self.records.values():
             state = record["replica"].get("state", {})
             for entries in (*self._entries(record), *(state[name] for name in following if name in state)):
@@ -92,11 +94,11 @@ class ClientStore:
         return entries, self._codec.attributes_in(record)
 
     def _reset_declared_state(self, row: int) -> None:
-        for store in self._population.stores.values():
+        for store in self._population.declared.stores.values():
             if not store.shared and store.kind != "scratch":
                 origin = {"weights": self._server.weights, "buffers": self._server.buffers}.get(store.kind)
                 store.rows[row].zero_() if origin is None else store.rows[row].copy_(origin)
-        for values in self._population.values.values():
+        for values in self._population.declared.values.values():
             if not values.shared:
                 values.reset(row)
 

@@ -5,9 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from operator import is_
-from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +14,15 @@ from torchmetrics import Metric
 from lightning_dopt._engine.digest import Digest, digests
 from lightning_dopt._engine.layout import Layout
 from lightning_dopt._engine.workers.binding import Binding, scan_buffers
+from lightning_dopt._engine.workers.declared import Declared
 from lightning_dopt._engine.workers.frozen import Frozen
 from lightning_dopt._engine.workers.nested import SPACE, Nested
 from lightning_dopt._engine.workers.optimizers import Optimizers, copy_state
 from lightning_dopt._engine.workers.overlay import Key, Overlay, Values
 from lightning_dopt._engine.workers.reach import reach
 from lightning_dopt._engine.workers.state import PerWorker, ReplicaState, WorkerState
-from lightning_dopt._engine.workers.stores import Kind, Store, ValueStore, migrate, move, stacked
+from lightning_dopt._engine.workers.stores import Kind, Store, migrate, move, stacked
 from lightning_dopt._engine.workers.ties import find_ties
-from lightning_dopt._flat import Schema
 from lightning_dopt.vector import Vector
 
 _WATCHED_BATCHES = 3
@@ -62,9 +60,7 @@ class Population:
         self.watching = _WATCHED_BATCHES
         """The batches for which steps are still searched for state. It starts again when the model changes."""
         self._in_step = False
-        self.stores: dict[str, Store] = {}
-        self.values: dict[str, ValueStore] = {}
-        self._kinds: WeakKeyDictionary[Vector, Kind] = WeakKeyDictionary()
+        self.declared = Declared(self)
         self.around_changes: list[Callable[[], AbstractContextManager[None]]] = []
         """Entered around an edit to the model, a change of its structure and a change of the groups."""
         self.on_edit: list[Callable[[Mapping[str, Tensor]], None]] = []
@@ -89,7 +85,7 @@ class Population:
         local, size = self.layout.local, self.layout.group_size
         groups = range(local[0] // size, local[-1] // size + 1)
         rows = [Vector(self.weights.named)] if self.loose else stacked(self.weights.schema, len(groups))
-        self._kinds.update(dict.fromkeys(rows, "weights"))
+        self.declared.note(rows, "weights")
         return [ReplicaState(group, row, rows[row], leads=group * size in local) for row, group in enumerate(groups)]
 
     def _replica_of(self, worker: int) -> ReplicaState:
@@ -280,54 +276,6 @@ class Population:
         self.frozen.show(replica.written)
         self.optimizers.settings.show(replica.settings)
 
-    def _require_new(self, name: str) -> None:
-        if name in self.stores or name in self.values:
-            raise ValueError(f"The rule has a state named {name!r} already.")
-
-    def declare(
-        self,
-        name: str,
-        kind: Kind,
-        shared: bool,
-        device: torch.device | None = None,
-        *,
-        names: Callable[[], Collection[str]] | None = None,
-        per_member: bool = False,
-    ) -> PerWorker[Vector]:
-        """Vectors that are saved with the workers and follow the model's changes: one, or one for each replica."""
-        self._require_new(name)
-        store = self.stores[name] = Store(kind, shared, PerWorker(), device or self.device, names, per_member)
-        store.rows.extend(self._new_rows(store))
-        return store.rows
-
-    def _schema_of(self, store: Store) -> Schema:
-        return store.schema_within((self.buffers if store.kind == "buffers" else self.weights).schema)
-
-    def _new_rows(self, store: Store) -> list[Vector]:
-        owners = [worker.replica for worker in self.workers] if store.per_member else self.replicas
-        rows = stacked(self._schema_of(store), 1 if store.shared else len(owners))
-        for row, replica in zip(rows, owners, strict=False):
-            self._kinds[row] = store.kind
-            if store.kind in ("weights", "buffers"):
-                row.copy_(replica.buffers if store.kind == "buffers" else replica.weights)
-        return rows
-
-    def declare_values(self, name: str, defaults: dict[str, Any], shared: bool) -> PerWorker[SimpleNamespace]:
-        """As :meth:`declare`, for plain values."""
-        self._require_new(name)
-        rows = [SimpleNamespace(**copy.deepcopy(defaults)) for _ in range(1 if shared else len(self.replicas))]
-        self.values[name] = ValueStore(defaults, shared, PerWorker(rows))
-        return self.values[name].rows
-
-    def kind_of(self, vector: Vector) -> Kind | None:
-        """What a worker's weights or a declared state are like. Of any other vector nothing is known."""
-        kind = self._kinds.get(vector)
-        return None if kind == "scratch" else kind
-
-    def holds(self, vector: Vector) -> bool:
-        """Whether it is a worker's weights or a declared state."""
-        return vector in self._kinds
-
     def param_groups(self) -> dict[str, dict[str, Any]]:
         """For each weight that an optimizer steps, its group of settings."""
         groups = {p: group for each in self.optimizers.all for group in each.param_groups for p in group["params"]}
@@ -336,7 +284,7 @@ class Population:
     def _all_stores(self) -> Iterator[Store]:
         yield Store("weights", False, PerWorker(replica.weights for replica in self.replicas), self.device)
         yield Store("buffers", False, PerWorker(worker.buffers for worker in self.workers), self.device)
-        yield from self.stores.values()
+        yield from self.declared.stores.values()
 
     def edits(self, reference: Mapping[str, Digest]) -> dict[str, Tensor]:
         """The module's entries that differ from ``reference``, or are new. A renamed one is the same entry."""
@@ -390,7 +338,7 @@ class Population:
         # A weight that was unfrozen in mid-step has been stepped already.
         fresh: dict[Vector, Mapping[str, Tensor]] = {replica.weights: replica.written for replica in self.replicas}
         fresh |= {worker.buffers: values for worker, values in own.items()}
-        for store in (each for each in self.stores.values() if each.kind == "buffers" and not each.shared):
+        for store in (each for each in self.declared.stores.values() if each.kind == "buffers" and not each.shared):
             fresh |= {row: own.get(r.members[0], {}) for row, r in zip(store.rows, self.replicas, strict=True)}
 
         def values_of(vector: Vector, kind: Kind, new: Binding) -> dict[str, Tensor]:
@@ -406,7 +354,7 @@ class Population:
             if self.loose and store.rows[0] in owners:
                 move(store.rows[0], Vector(values[0]))
             else:
-                migrate(store.rows, self._schema_of(store), values)
+                migrate(store.rows, self.declared.schema_of(store), values)
 
     def _apply(self, edits: Mapping[str, Tensor]) -> None:
         for store in self._all_stores():
@@ -439,15 +387,5 @@ class Population:
             for worker in self.workers:
                 worker.replica, worker.gradients = self._replica_of(worker.index), {}
                 worker.replica.members.append(worker)
-            self._regroup_stores()
+            self.declared.regroup()
         self.point(self.workers[0])
-
-    def _regroup_stores(self) -> None:
-        for store in self.stores.values():
-            first, *others = self._new_rows(store)
-            for row in () if store.kind in ("weights", "buffers") else (first, *others):
-                row.copy_(store.rows[0])
-            move(store.rows[0], first)
-            store.rows.extend(others)
-        for values in self.values.values():
-            values.rows.extend(copy.deepcopy(values.rows[0]) for _ in ([] if values.shared else self.replicas[1:]))

@@ -76,7 +76,7 @@ class Records:
         }
 
     def _member_rows(self, worker: WorkerState) -> dict[str, Vector]:
-        stores, row = self._population.stores, worker.index - self._population.layout.local.start
+        stores, row = self._population.declared.stores, worker.index - self._population.layout.local.start
         return {name: store.rows[row] for name, store in stores.items() if store.per_member}
 
     def into_worker(self, worker: WorkerState, record: Record) -> None:
@@ -136,10 +136,10 @@ class Records:
         return {n: s.rows[row] for n, s in stores.items() if s.shared == (owner is None) and not s.per_member}
 
     def of_stores(self, owner: ReplicaState | None) -> Record:
-        saved = {name: store for name, store in self._population.stores.items() if store.kind != "scratch"}
+        saved = {name: store for name, store in self._population.declared.stores.items() if store.kind != "scratch"}
         state = {name: on_host(vector.named, self._copy) for name, vector in self._rows(saved, owner).items()}
         values = {}
-        for name, namespace in self._rows(self._population.values, owner).items():
+        for name, namespace in self._rows(self._population.declared.values, owner).items():
             try:
                 values[name] = self._encode(vars(namespace))
             except _plain.NotPlainError as error:
@@ -147,9 +147,9 @@ class Records:
         return {"state": state, "values": values}
 
     def into_stores(self, owner: ReplicaState | None, record: Record) -> None:
-        for name, vector in self._rows(self._population.stores, owner).items():
+        for name, vector in self._rows(self._population.declared.stores, owner).items():
             vector.load(record.get("state", {}).get(name, {}))
-        for name, namespace in self._rows(self._population.values, owner).items():
+        for name, namespace in self._rows(self._population.declared.values, owner).items():
             vars(namespace).update(self._decode(record.get("values", {}).get(name, {})))
 
     def of_common(self) -> Record:

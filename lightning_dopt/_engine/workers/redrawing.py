@@ -42,7 +42,9 @@ def _drawn(population: Population, resets: dict[nn.Module, Callable[[], None]]) 
 def redraw(population: Population, seeds: Seeds) -> list[str]:
     """Every worker's state that is like the weights starts from its new ones. Returns the weights that stay alike."""
     resets, missed = _resets(population.module), set[str]()
-    following = [store.rows for store in population.stores.values() if store.kind == "weights" and not store.shared]
+    following = [
+        store.rows for store in population.declared.stores.values() if store.kind == "weights" and not store.shared
+    ]
     for replica in population.replicas:
         with _seeds.preserved(population.device):
             seeds.seed_globals(Stream.START, replica.index)

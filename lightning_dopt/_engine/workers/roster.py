@@ -127,7 +127,7 @@ class Residents:
 
     def _start_afresh(self, replica: ReplicaState, start: Vector | None) -> None:
         replica.states = {each: copy_state(self._fresh_states.get(each, {})) for each in replica.states}
-        stores = self._population.stores.values()
+        stores = self._population.declared.stores.values()
         following = [store.rows[replica.row] for store in stores if store.kind == "weights" and not store.shared]
         if start is not None:
             for vector in (replica.weights, *following):

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -51,8 +50,8 @@ class Snapshot:
                     del space[key]
         for tensor, data in self._data:  # the pass may have resized one
             tensor.data = data
-        if self._tensors:
-            torch._foreach_copy_(self._tensors, self._values)
+        for tensor, value in zip(self._tensors, self._values, strict=True):
+            tensor.copy_(value)
         for state, items in self._lists:
             state[:] = items
         self._undo_more()

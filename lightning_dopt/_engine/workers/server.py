@@ -18,8 +18,8 @@ class Server:
     """Every process holds the server's model, and knows the round's ``cohort``."""
 
     def __init__(self, population: Population, clients: int) -> None:
-        [self.weights] = population.declare("server", "weights", shared=True)
-        [self.buffers] = population.declare("server_buffers", "buffers", shared=True)
+        [self.weights] = population.declared.add_vectors("server", "weights", shared=True)
+        [self.buffers] = population.declared.add_vectors("server_buffers", "buffers", shared=True)
         self.worker, self._module = Worker(clients, self.weights, self.buffers), population.module
         self.places: dict[int, int] = {}
         """The process of each client in the round's cohort, in ascending order of the clients."""

@@ -4,6 +4,7 @@ import locale
 import os
 import sys
 import warnings
+from itertools import chain
 from pathlib import Path
 
 from datamodules import ImageData
@@ -14,12 +15,14 @@ import lightning_dopt  # makes short class names, and names such as dopt_ring, k
 
 
 def keeping_arguments(words: list[str]) -> list[str]:
-    """A bare class name would replace a config's whole strategy. As a ``class_path`` it keeps ``workers`` and the rest."""
+    """A bare class name would replace a config's whole strategy. As a ``class_path`` it keeps ``workers``."""
     flag, result = "--trainer.strategy", []
-    for word in (part for word in words for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])):
-        if result[-1:] == [flag] and word.removeprefix("lightning_dopt.") in lightning_dopt.__all__:
+    parts = (word.split("=", 1) if word.startswith(f"{flag}=") else [word] for word in words)
+    for word in chain.from_iterable(parts):
+        names_strategy = result[-1:] == [flag]
+        if names_strategy and word.removeprefix("lightning_dopt.") in lightning_dopt.__all__:
             result[-1] = f"{flag}.class_path"
-        elif result[-1:] == [flag] and word.isidentifier() and any(w.startswith(("--config", "-c")) for w in result):
+        elif names_strategy and word.isidentifier() and any(each.startswith(("--config", "-c")) for each in result):
             warnings.warn(f"{word} has its default arguments, and does not keep the config's `workers`.", stacklevel=1)
         result.append(word)
     return result

@@ -19,6 +19,7 @@ from benchmarks import (
     projection,
     random_search,
     report,
+    simulated_links,
     simulation,
     slow_links,
     time_to_accuracy,
@@ -51,6 +52,13 @@ def test_slow_links_counts_the_bytes_that_each_method_must_send():
     rows = rows_of(slow_links, *setting, "--methods", *shares)
     sent = {row["method"]: row["bytes"][0] / model for row in rows}
     assert sent == pytest.approx(shares, rel=0.25, abs=0.001)
+
+
+@needs_hosts
+def test_the_simulated_bytes_are_those_on_a_real_link(monkeypatch):
+    monkeypatch.setattr(simulated_links, "HOSTS", 2)
+    [row] = rows_of(simulated_links, "--mbit", "2000", "--compute-ms", "5", "--methods", "AllReduceSGD")
+    assert row["simulated"][0] == pytest.approx(row["bytes"][0], rel=0.1)
 
 
 def test_the_gpu_benchmark_runs_on_a_cpu_too():

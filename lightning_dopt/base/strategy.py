@@ -37,7 +37,8 @@ class WorkerStrategy(Adapter):
     """Workers that train apart. Subclass it, and write a rule with the tools of :attr:`world`.
 
     Args:
-        workers: Any number from the number of processes up. ``None`` gives one for each process.
+        workers: Any number from the number of processes up to ten million. ``None`` gives one for each process,
+            unless a list as ``partition`` or a resumed checkpoint sets the number.
         partition: Each worker's data: ``None`` (as under DDP), ``"iid"``, ``"replicate"``, ``"datasets"``, a
             ``Partition``, or a list or dict with each worker's indices or ``Subset``.
         compression: The form in which the rule's messages travel: ``"bf16"``, ``"fp16"``, ``"int8"``, ``"int4"`` or a
@@ -48,7 +49,8 @@ class WorkerStrategy(Adapter):
             many at a time.
         checkpoints: With ``"gathered"``, process 0 writes one file with all workers. With ``"local"``, each host writes
             its own workers, and no worker's state crosses the link.
-        start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. By default popen; fork in a notebook.
+        start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. The default is popen, or fork in a
+            notebook. One device needs none, and runs in the calling process.
         timeout: How long to wait for another process, as a ``timedelta`` or in seconds.
         process_group_backend: As for ``DDPStrategy``.
         cluster_environment: As for ``DDPStrategy``.

@@ -21,7 +21,8 @@ class ContinualStrategy(AllReduceSGD):
 
     Args:
         memory: Pass the same one to every task. By default a new ``EpisodicMemory()``.
-        epochs_per_task: Run several tasks in one ``fit``, whose loader changes. By default a task is a ``fit``.
+        epochs_per_task: Run several tasks in one ``fit``, whose loader changes. The Trainer then needs
+            ``reload_dataloaders_every_n_epochs``. By default a task is a ``fit``.
     """
 
     memory: Annotated[EpisodicMemory, EpisodicMemory.checked] | None = None

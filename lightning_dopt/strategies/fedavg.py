@@ -22,7 +22,7 @@ class FedAvg(WorkerStrategy):
     x − c.
 
     Args:
-        workers_per_round: The clients drawn for a round. ``None`` takes all.
+        workers_per_round: The clients drawn for a round, without replacement. ``None`` takes all.
         cohort: Chooses them instead. It gets the round, counted from 0, and a NumPy generator, and returns distinct
             clients' numbers. It must give the same answer on every process.
         dropout: The chance that a drawn client does not report. If none does, c stays as it is.
@@ -30,10 +30,13 @@ class FedAvg(WorkerStrategy):
         local_steps: Its batches in a round instead, going on where it stopped.
         weighting: ``"samples"`` weighs clients by the size of their shards, ``"uniform"`` equally.
         aggregator: Takes the place of the mean, as ``Median()`` does.
-        aggregate: Glob patterns of the only entries that come back. A client's other changes are dropped.
+        aggregate: Glob patterns on ``state_dict`` names. Only these entries come back, and a client's other changes
+            are dropped.
         personal: Glob patterns of the entries that stay with their client (FedPer, FedBN).
-        server_optimizer: A callable from parameters to the optimizer that steps c with the gradient c − mean.
-        server_data: A fraction of the training set, or indices, on which the server trains before each round.
+        server_optimizer: A callable from parameters to the optimizer that steps c with the gradient c − mean. SGD
+            with momentum gives FedAvgM, and Adam gives FedAdam.
+        server_data: A fraction of the training set, or indices, on which the server trains before each round. The
+            clients do not get these samples.
         proximal_mu: Adds μ(x − c) to a client's gradient (FedProx).
         reset_optimizer: Whether a client starts each round with fresh optimizer state.
         partition: The clients' shards.

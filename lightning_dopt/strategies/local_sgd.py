@@ -26,12 +26,13 @@ class LocalSGD(WorkerStrategy):
     Args:
         period: The steps between exchanges.
         warmup_steps: Steps of ``AllReduceSGD`` to take first. Periods count from their end.
-        delay: The exchange runs behind this many further steps, and then x_k ← x_k + (c − x_k as it was sent).
+        delay: The exchange runs behind this many further steps, and then x_k ← x_k + (c − x_k as it was sent). It
+            must be below ``period``.
         fragments: Exchange the model in this many parts, evenly spread over the period (Douillard et al. 2025). A list
             with glob patterns for each part chooses them.
         evaluate: What validation and checkpoints show during ``fit``: the workers' ``"mean"``, or the ``"global"``
             model c, which costs no traffic.
-        offload: Keep c and all else that the rule holds in host memory, and send it from there.
+        offload: Keep c and all else that the rule holds in host memory, and send it from there over gloo.
 
     Example::
 

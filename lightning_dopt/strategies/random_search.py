@@ -31,11 +31,15 @@ class RandomSearch(WorkerStrategy):
     Args:
         directions: The directions that each worker tries on its batch.
         sigma: The size of a perturbation.
-        normalize: Divide by the deviation of the kept losses in place of 2σ.
-        top: Keep only this many directions, those with the lowest losses.
-        in_place: Keep no copy of the weights and no gradient. For plain SGD only.
-        prioritize: An epoch draws this fraction of the batches, in proportion to their lowest loss so far.
-        keep_best: Each epoch ends at the last weights that beat those lowest losses.
+        normalize: Divide by the deviation of the kept losses in place of 2σ. If that is zero there is no step, so a
+            GPU is waited for at each one.
+        top: Keep only this many of all the workers' directions, those with the lowest min(L₊, L₋).
+        in_place: Perturb, undo and update one tensor at a time, with no copy of the weights and no gradient. This
+            needs plain SGD without clipping.
+        prioritize: An epoch draws this fraction of each worker's batches, in proportion to their lowest loss so far.
+            Losses must not be negative.
+        keep_best: Score the batches again after each update, and end the epoch at the last weights that beat those
+            lowest losses.
 
     Example::
 

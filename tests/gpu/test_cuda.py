@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -140,12 +141,12 @@ def test_the_check_command_passes():
     assert subprocess.run([sys.executable, "-m", "lightning_dopt.check"]).returncode == 0
 
 
-def conformance(layout, backend):
+def conformance(layout, backend, **arguments):
     weights = {}
     for name, case in CASES.items():
         if case.strategy is not dopt.RandomSearch and "own_codec" not in name:  # those draw on the device
             module = Net(ADAM)
-            fit(module, case(process_group_backend=backend), loader(64), max_epochs=2, **layout)
+            fit(module, case(process_group_backend=backend, **arguments), loader(64), max_epochs=2, **layout)
             weights[name] = state_of(module)
     return weights
 
@@ -154,6 +155,12 @@ def conformance(layout, backend):
 def test_codecs_on_their_side_stream_and_all_other_cases_give_the_cpus_weights(count, share):
     expected = conformance({"accelerator": "cpu"}, None)
     for name, weights in on_gpus(count, conformance, share).items():
+        torch.testing.assert_close(weights, expected[name], rtol=0, atol=max(1e-7, CASES[name].tolerance), msg=name)
+
+
+def test_batched_workers_give_the_weights_of_taking_turns_on_a_cpu():
+    expected = conformance({"accelerator": "cpu"}, None)
+    for name, weights in on_gpus(1, partial(conformance, vectorize=True)).items():
         torch.testing.assert_close(weights, expected[name], rtol=0, atol=max(1e-7, CASES[name].tolerance), msg=name)
 
 

@@ -2,6 +2,7 @@
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
@@ -28,6 +29,11 @@ class Scaffold(FedAvg):
         super().check_setup(trainer, workers)
         if any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers):
             raise ValueError("Scaffold shifts the gradient, and LBFGS needs it to fit the loss. Use SGD or Adam.")
+        if self.aggregator is not None:
+            rank_zero_warn(
+                "Under Scaffold, the `aggregator` does not cover the controls, so a client with faulty gradients can"
+                " still steer all the others. Use FedAvg against such clients."
+            )
 
     @override
     def start(self) -> None:
@@ -46,7 +52,8 @@ class Scaffold(FedAvg):
             counts = length.isfinite() & (length > 0)  # not a batch that was skipped, or has overflowed
             self._sums[worker].add_(raw.zero_unless_(counts))
             self._counts[worker.index] = self._counts.get(worker.index, 0) + counts.long()
-            gradients.add_(self._control, origin=self._own[worker])
+            own = self._own[worker]
+            gradients.extend_to(self._control, origin=own).add_(self._control, origin=own)
         super().adjust_gradients(worker, gradients)
 
     @override

@@ -60,4 +60,5 @@ class GradientTracking(GraphStrategy):
         # A loss scale skips a step whose gradient has overflowed, and the estimate must not keep that gradient.
         change.zero_unless_(change.norm().isfinite())
         self._previous[worker].add_(change)
-        gradients.copy_(self._trackers[worker].add_(change))
+        tracker = self._trackers[worker].add_(change)
+        gradients.extend_to(tracker).copy_(tracker)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from lightning_dopt import GradientTracking, QuasiGlobalSGD, Scaffold
+from lightning_dopt import GradientTracking, Median, QuasiGlobalSGD, Scaffold
 from tests.algorithms import graphs
 from tests.algorithms.plain import START, mean, mix_statistics, outcome_of, replicas_of, sent_statistics
 from tests.algorithms.problem import ADAM, MOMENTUM, PLAIN_SGD, SHARD, STEPS, Regression, assert_same, train
@@ -108,3 +108,27 @@ def weighted(clients):
 def test_scaffold_follows_the_equations(options, processes):
     cohorts, consensus, _ = federate(processes, 5, kind=Scaffold, workers_per_round=2, local_steps=3, **options)
     assert_same(consensus, plain_scaffold(cohorts, 3, **options))
+
+
+class Branching(Net):
+    """Only some batches use the second head. With `zeros`, the others give it a gradient of zero."""
+
+    def __init__(self, zeros):
+        super().__init__()
+        self.extra, self.zeros = torch.nn.Parameter(torch.ones((), dtype=torch.float64)), zeros
+
+    def training_step(self, batch, batch_idx):
+        if self.worker == 0:
+            return self.loss(batch) + self.extra.square()
+        return self.loss(batch) + 0 * self.extra if self.zeros else self.loss(batch)
+
+
+@pytest.mark.parametrize("kind", [GradientTracking, Scaffold])
+def test_a_weight_without_a_gradient_is_still_corrected(kind):
+    missing, zero = (trained(Branching(zeros), kind(workers=3), max_epochs=3) for zeros in (False, True))
+    assert_same(missing, zero)
+
+
+def test_scaffold_says_that_an_aggregator_does_not_cover_its_controls():
+    with pytest.warns(UserWarning, match="does not cover the controls"):
+        fit(Net(), Scaffold(workers=3, aggregator=Median()))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from itertools import compress
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from lightning_dopt._engine.workers.binding import Binding
 from lightning_dopt.vector import Vector
@@ -15,8 +17,8 @@ Named = dict[str, Tensor]
 class Gradients:
     """The gradients that one of a worker's optimizers is about to use, after averaging and before clipping.
 
-    They are read and written in their true size, whatever the loss scale. A weight that has no gradient gets none, and
-    a sparse gradient keeps its rows.
+    They are read and written in their true size, whatever the loss scale. A weight that has no gradient gets none,
+    except from :meth:`extend_to`. A sparse gradient keeps its rows.
 
     Attributes:
         optimizer: The optimizer. Under manual optimization a module may have several.
@@ -29,9 +31,25 @@ class Gradients:
         self._all = named or partial(dict, {name: p.grad for name, p in weights.named.items() if p.grad is not None})
 
     @cached_property
+    def _stepped(self) -> Named:
+        known = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        return {name: weight for name, weight in self._weights.items() if id(weight) in known}
+
+    @cached_property
     def _named(self) -> Named:
-        stepped = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
-        return {name: gradient for name, gradient in self._all().items() if id(self._weights[name]) in stepped}
+        return {name: gradient for name, gradient in self._all().items() if name in self._stepped}
+
+    def extend_to(self, vector: Vector, origin: Vector | None = None) -> "Gradients":
+        """Give a gradient of zeros to each trainable weight that has none, unless ``vector − origin`` is zero there.
+
+        A step that was skipped stays so. If a gradient is missing, this waits for the device.
+        """
+        missing = [name for name, weight in self._stepped.items() if weight.requires_grad and name not in self._named]
+        if missing and self._named and not isinstance(self.optimizer, SparseAdam):
+            differs = [(vector.named[name] != (0 if origin is None else origin.named[name])).any() for name in missing]
+            for name in compress(missing, torch.stack(differs).tolist()):
+                self._named[name] = self._weights[name].grad = torch.zeros_like(self._weights[name])
+        return self
 
     def clone(self) -> Vector:
         """A copy, with zeros for the weights that have no gradient."""

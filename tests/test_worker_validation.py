@@ -59,6 +59,23 @@ def test_each_worker_is_scored_on_the_whole_set_and_nothing_else_changes(strateg
     assert len(monitor.history) == 2 and same[1]["dopt/error_max"] == summary[2]
 
 
+class Collecting(Scored):
+    def __init__(self):
+        super().__init__()
+        self.history = {"losses": []}
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.history["losses"].append(self.loss(batch).item())
+
+
+def test_what_a_module_collects_in_validation_has_no_entries_of_the_workers():
+    plain, watched = Collecting(), Collecting()
+    for module, callbacks in ((plain, []), (watched, [dopt.WorkerValidation()])):
+        fit(module, dopt.DecentralizedSGD(workers=4), None, loader(8), callbacks=callbacks, max_epochs=2)
+    assert watched.history == plain.history and len(plain.history["losses"]) == 4
+
+
 class Counting(Net):
     def training_step(self, batch, batch_idx):
         return nn.functional.mse_loss(self(batch[0]), batch[1].double())

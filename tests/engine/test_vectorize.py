@@ -232,10 +232,39 @@ class Skipping(Net):
         return None if batch_idx == 1 else self.loss(batch)
 
 
-@pytest.mark.parametrize("kind", [Remembering, Teaching, Mixing, Scaling, Masking, Skipping])
+class Asking(Net):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch) + sum(p.square().sum() for p in self.parameters() if p.requires_grad) / 10
+        return loss if loss.requires_grad and loss.grad_fn is not None else None
+
+
+class Padding(Net):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2, 1, padding_idx=-1).double()
+
+    def training_step(self, batch, batch_idx):
+        return self.loss([batch[0] + self.table((batch[0] > 0).long()).squeeze(2), batch[1]])
+
+
+class Replacing(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        batch[0] = batch[0] / 2
+
+
+@pytest.mark.parametrize(
+    "kind", [Remembering, Teaching, Mixing, Scaling, Masking, Skipping, Asking, Padding, Replacing]
+)
 @pytest.mark.parametrize("strategy", [gossip, partial(dopt.FedAvg, workers=4)], ids=["gossip", "FedAvg"])
 def test_a_modules_habits_give_the_same_result(kind, strategy):
     both(kind, strategy)
+
+
+def test_a_callback_may_replace_an_item_of_the_first_batch():
+    def halve(trainer, module, batch, batch_idx):
+        batch[0] = batch[0] / 2
+
+    both(Net, options=lambda: {"callbacks": [pl.callbacks.LambdaCallback(on_train_batch_start=halve)]})
 
 
 def test_clients_of_unequal_length_train_side_by_side():
@@ -268,6 +297,7 @@ def test_dropout_differs_between_workers_and_a_run_repeats_and_resumes():
 def with_step(step, kind=Net):
     module = kind()
     module.kept, module.weights, module.numbers = [], [module.head.weight], np.random.default_rng(0)
+    module.second, module.latest = iter(loader()), {"calls": 0}
     module.training_step = lambda batch, batch_idx: step(module, module.loss(batch))
     return module
 
@@ -280,6 +310,10 @@ REFUSED = {
     "Python": (lambda self, loss: loss * random.random(), "Python's `random`"),
     "its own generator": (lambda self, loss: loss * self.numbers.random(), "draws from `numbers`"),
     "a list": (lambda self, loss: self.kept.append(loss.detach()) or loss, "keeps a tensor in `kept"),
+    "a dict": (lambda self, loss: self.latest.update(loss=loss) or loss, "keeps a tensor in `latest.loss"),
+    "a second loader": (lambda self, loss: loss + self.loss(next(self.second)), "the iterator `second`"),
+    "the rate": (lambda self, loss: self.optimizers().param_groups[0].update(lr=1) or loss, "a setting of the optim"),
+    "a gradient": (lambda self, loss: loss * (self.head.weight.grad is None), "reads a weight's `grad`"),
     "a kept weight": (lambda self, loss: loss + self.weights[0].sum(), "uses `head.weight` through a reference"),
 }
 
@@ -290,6 +324,25 @@ def test_a_step_that_cannot_be_batched_is_refused_before_any_weight_changes(step
     with pytest.raises(RuntimeError, match=f"{message}.*`vectorize=False`"):
         fit(module, gossip(vectorize=True))
     assert_same(state_of(module), state_of(Net()))
+
+
+def test_a_tensor_that_is_first_kept_in_a_later_epoch_is_refused():
+    module = with_step(lambda self, loss: (self.current_epoch and self.kept.append(loss.detach())) or loss)
+    with pytest.raises(RuntimeError, match="keeps a tensor in `kept"):
+        fit(module, gossip(vectorize=True), max_epochs=2)
+
+
+def test_a_write_to_a_weight_that_workers_share_is_refused():
+    module = with_step(lambda self, loss: (self.head.weight.detach().clamp_(-0.1, 0.1), loss)[1])
+    with pytest.raises(RuntimeError, match="writes to a weight that the workers share"):
+        fit(module, dopt.AllReduceSGD(workers=4, vectorize=True))
+
+
+def test_a_counter_or_a_generator_that_would_move_once_for_all_is_named():
+    module = with_step(lambda self, loss: self.latest.update(calls=self.latest["calls"] + 1) or loss)
+    module.noise = (number for number in range(100))
+    with pytest.warns(UserWarning, match="`latest.calls`"), pytest.warns(UserWarning, match="takes from `noise`"):
+        fit(module, gossip(vectorize=True), max_steps=1)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, repeat
+from operator import is_
 from typing import Any
 
 import torch
@@ -120,7 +121,8 @@ class Feed:
         for parts in islice(together, None if steps is None else steps - start):
             if len(ended) == len(sources):
                 return
-            yield [loaders.combine(batches) for batches in zip(*parts, strict=True)]
+            row = [loaders.combine(batches) for batches in zip(*parts, strict=True)]
+            yield parts[0] if all(map(is_, row, parts[0])) else row  # a lone loader's row may have them as one stack
 
     def probe(self, batches: int, seed: int) -> Iterator[Any]:
         loaders = self.loaders()

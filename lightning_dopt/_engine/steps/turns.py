@@ -32,8 +32,12 @@ class Turn:
     output: Any = None
     stack: Any = None
     """The batches of all local workers as one, if this one is a row of it."""
+    stacked_items: tuple[Any, ...] = ()
     step: Callable[[], Any] | None = None
     """Called in place of the next ``training_step``, whose result it has already."""
+
+    def is_as_stacked(self) -> bool:
+        return len(self.batch) == len(self.stacked_items) and all(map(is_, self.batch, self.stacked_items))
 
     def label(self) -> AbstractContextManager[None]:
         return label(f"step worker {self.worker.index}")
@@ -81,7 +85,7 @@ class Turns:
             moved = self._calls.to_device(stack := row.whole)
             batches = [turn.batch for turn in turns] if all(map(is_, moved, stack)) else rows_of(moved, len(turns))
             for turn, batch in zip(turns, batches, strict=True):
-                turn.batch, turn.stack = batch, moved
+                turn.batch, turn.stack, turn.stacked_items = batch, moved, tuple(batch)
         else:
             for turn in turns:
                 if self._calls.has_transfer_hook:

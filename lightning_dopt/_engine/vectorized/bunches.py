@@ -88,6 +88,10 @@ class Bunches:
         return turn.stack is None and outline_of(turn.batch), self._share_weights and turn.worker.replica.index, *own
 
     def of(self, turns: list[Turn]) -> Iterator[list[Turn]]:
+        # A hook may have replaced an item of a batch. Callbacks get only the first.
+        if turns and turns[0].stack is not None and (self._calls.has_start_hook or not turns[0].is_as_stacked()):
+            for turn in turns:
+                turn.stack = None
         runs = [list(run) for _, run in groupby(turns, self._outline)]
         if len(runs) == len(turns) > 3 and self._population.watching and turns[0].index == 0:
             self._population.warn(
@@ -133,12 +137,15 @@ class Bunches:
             else map_tensors(first.stack, lambda each: each[row : row + count])
         )
         self._turns.current, self._turns.together = first, bunch
+        shared = {weight: weight._version for weight in weights.values()} if self._share_weights else {}
         try:
             with refusals.drawing_only_from_torch(self._seeds.of(Stream.STEP, *first.key), population):
                 inputs = Inputs(count, {**weights, **state}, batch, stack_of(own))
                 output, attributes = self._step.run(inputs, first.index, "different")
         finally:
             self._turns.together = None
+        if any(weight._version != version for weight, version in shared.items()):
+            raise refusals.refusal("the step writes to a weight that the workers share", "Write in a batch hook")
         refusals.check_shared_state(population)
         with torch.no_grad():
             for name, rows in homes.items():
@@ -216,7 +223,9 @@ class Bunches:
         replicas, stacks = [turn.worker.replica for turn in bunch], dict(result.stacks)
         earlier = [turn.worker.gradients for turn in bunch] if first.index % self._calls.accumulation() else []
         state = self._optimizer.gather(optimizer, replicas, stacks) if boundary else {}
-        if state is None or not all(each.keys() == stacks.keys() for each in earlier):
+        trainable = (weight for weight in population.weights.tensors if weight.requires_grad)
+        may_gain_gradients = self._adjustment() is not None and not all(weight in stacks for weight in trainable)
+        if state is None or may_gain_gradients or not all(each.keys() == stacks.keys() for each in earlier):
             self.prepare(bunch, result)
             return False
         for turn, output in zip(bunch, result.outputs, strict=True):

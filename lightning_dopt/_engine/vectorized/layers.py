@@ -1,6 +1,6 @@
-"""The few operations whose own rules under ``vmap`` are slow, or escape autocast."""
+"""The few operations whose own rules under ``vmap`` are slow, give another result, or escape autocast."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,11 +9,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lightning_dopt._engine.structures import map_tensors, tensors_of
+from lightning_dopt._engine.vectorized.refusals import refusal
 
 _WITH_BIAS = {functional.linear, functional.conv1d, functional.conv2d, functional.conv3d}
 _WITH_BIAS |= {functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d}
 _WITH_STATISTICS = {functional.batch_norm, functional.instance_norm}
 _PLAIN_LOSS = {"size_average": None, "reduce": None, "reduction": "mean", "label_smoothing": 0.0}
+_GRAPH_PROPERTIES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
+_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def _transposed_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,6 +32,12 @@ def _cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor
     return -torch.where(counted, picked, 0).sum() / counted.sum()
 
 
+def _padded_embedding(indices: Tensor, weight: Tensor, padding_idx: int, **options: Any) -> Tensor:
+    """torch's rule joins the workers' tables into one, in which only the first has a padding row."""
+    outputs = functional.embedding(indices, weight, **options)
+    return torch.where((indices == padding_idx % len(weight)).unsqueeze(-1), outputs.detach(), outputs)
+
+
 def _is_plain_loss(args: Any, kwargs: dict[str, Any]) -> bool:
     if len(args) != 2 or kwargs.get("weight") is not None or not _PLAIN_LOSS.items() <= kwargs.items():
         return False
@@ -36,11 +45,11 @@ def _is_plain_loss(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 class Layers(TorchFunctionMode):
-    """``mapped`` are the weights that have a row for each worker."""
+    """``mapped`` are the tensors that have a row for each worker, and ``own`` has those that they stand in for."""
 
-    def __init__(self, mapped: Iterable[Tensor], device: torch.device) -> None:
+    def __init__(self, mapped: Mapping[str, Tensor], own: Mapping[str, Tensor], device: torch.device) -> None:
         super().__init__()
-        self._mapped, self._device = set(map(id, mapped)), device.type
+        self._mapped, self._device = {id(tensor): own[name] for name, tensor in mapped.items()}, device.type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, call = kwargs or {}, func
@@ -52,6 +61,12 @@ class Layers(TorchFunctionMode):
             return self._autocast(call, func in _WITH_BIAS, args, kwargs) if is_narrow else call(*args, **kwargs)
         if func is functional.cross_entropy and _is_plain_loss(args, kwargs) and args[0].element_size() >= 4:
             return _cross_entropy(args[0], args[1], kwargs["ignore_index"])
+        if func is functional.embedding and kwargs.get("padding_idx") is not None:
+            return _padded_embedding(*args, **kwargs)
+        if func in _GRAPH_PROPERTIES:  # a mapped tensor says that it is in no graph
+            return func(self._mapped[id(args[0])] if id(args[0]) in self._mapped else torch.func.debug_unwrap(args[0]))
+        if func == _GRADIENT and id(args[0]) in self._mapped:
+            raise refusal("the step reads a weight's `grad`", "Read it in `on_after_backward`")
         return func(*args, **kwargs)
 
     def _autocast(self, call: Callable[..., Tensor], has_bias: bool, args: Any, kwargs: dict[str, Any]) -> Tensor:

@@ -151,15 +151,16 @@ class MappedStep:
                 population.attributes.trying(dict(zip(inputs.attributes, values, strict=True))) as attributes,
                 self._bound(tensors),
                 refusals.StaleReferences(swapped) if population.watching else nullcontext(),
-                Layers(tensors.values(), population.device),
+                Layers(tensors, swapped, population.device),
             ):
                 output = self._calls.training_step(inputs.batch if inputs.shares_batch else batch, index)
             box.append((output, attributes))
             return [row, *tensors_of(box[0])]
 
-        with refusals.explaining():
+        with refusals.explaining(), refusals.keeping_settings(population), refusals.watching_helpers(population):
             rows = torch.arange(inputs.count)
             _, *results = torch.func.vmap(step, randomness=randomness)(rows, inputs.tensors, tensors_of(given))
-        refusals.check_leftovers(population)
+        if population.watching or index == 0:
+            refusals.check_leftovers(population)
         output, attributes = filled(box[0], results)
         return output, map_tensors(attributes, Tensor.detach)

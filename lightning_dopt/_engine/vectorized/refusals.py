@@ -1,5 +1,6 @@
 """Under ``vmap`` Python runs once for all workers. These checks refuse a step for which that makes a difference."""
 
+import io
 import os
 import random
 import traceback
@@ -16,6 +17,9 @@ from lightning_dopt import _seeds
 from lightning_dopt._engine.comm.transport import is_device_error
 from lightning_dopt._engine.structures import tensors_of
 from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.reach import holder_of
+
+_TAKE_IN_A_HOOK = "Take the item in `on_train_batch_start`, and assign it to an attribute"
 
 
 class NotVectorizable(RuntimeError):
@@ -115,15 +119,66 @@ class StaleReferences(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def check_leftovers(population: Population) -> None:
-    """In the first batches: nothing that stands for all workers may outlive the step."""
-    for path, value in population.reachable().items() if population.watching else ():
-        if isinstance(value, Tensor) and torch.func.debug_unwrap(value) is not value:
-            population.watching = 0  # a further look at the module would stumble over it
-            raise refusal(
-                f"the step keeps a tensor in `{path}`, which stands for all workers",
-                "Return it from the step, and keep it in `on_train_batch_end`",
+@contextmanager
+def keeping_settings(population: Population) -> Iterator[None]:
+    """A change to the optimizer's settings would reach only the active worker."""
+    groups = [group for optimizer in population.optimizers.all for group in optimizer.param_groups]
+    before = [dict(group) for group in groups]
+    yield
+    if groups != before:
+        raise refusal("the step changes a setting of the optimizer", "Change it in `on_train_batch_start`")
+
+
+def _numbers_in(value: Any) -> dict[Any, float]:
+    holder = holder_of(value) or {}
+    entries = holder.items() if isinstance(holder, dict) else enumerate(holder)
+    return {key: entry for key, entry in entries if isinstance(entry, int | float) and entry == entry}
+
+
+@contextmanager
+def watching_helpers(population: Population) -> Iterator[None]:
+    """In the first batches: an iterator or a counter that all workers share moves once, and not once for each."""
+    found = population.reachable() if population.watching else {}
+    before = {path: _numbers_in(value) for path, value in found.items()}
+    yield
+    for path, value in found.items():
+        now = _numbers_in(value)
+        moved = [key for key, number in before[path].items() if now.get(key, number) != number]
+        is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+        if is_iterator and moved:
+            raise refusal(f"the step takes from the iterator `{path}`", _TAKE_IN_A_HOOK)
+        if is_iterator and holder_of(value) is None:  # such as a generator, which does not show how far it is
+            population.warn(
+                f"If the step takes from `{path}`, `vectorize` gives all workers one item. {_TAKE_IN_A_HOOK}."
             )
+        elif moved:
+            population.warn(
+                f"The step changes `{path}.{moved[0]}`. Under `vectorize` that happens once for all workers, and not"
+                " once for each. If the loss depends on it, use `global_step` or an attribute of the module."
+            )
+
+
+def _stands_for_all(value: Any) -> bool:
+    return isinstance(value, Tensor) and torch.func.debug_unwrap(value) is not value
+
+
+def check_leftovers(population: Population) -> None:
+    """Nothing that stands for all workers may outlive the step."""
+    found = population.reachable()
+    leftovers = [path for path, value in found.items() if _stands_for_all(value)]
+    if not leftovers:
+        return
+    # Any further look at the module would stumble over them.
+    population.watching = 0
+    holder: Any
+    for holder in filter(None, map(holder_of, found.values())):
+        for key in list(holder if isinstance(holder, dict) else range(len(holder))):
+            if _stands_for_all(holder[key]):
+                holder[key] = torch.func.debug_unwrap(holder[key]).detach()
+    raise refusal(
+        f"the step keeps a tensor in `{leftovers[0]}`, which stands for all workers",
+        "Return it from the step, and keep it in `on_train_batch_end`",
+    )
 
 
 def check_shared_state(population: Population) -> None:

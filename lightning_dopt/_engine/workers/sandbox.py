@@ -1,5 +1,7 @@
 """Undoing a forward pass."""
 
+import copy
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -86,6 +88,14 @@ def with_first_attributes(population: Population, transport: Transport) -> Itera
         population.show_attributes(own)
 
 
+def _containers_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
+    """Where a module collects, such as the outputs of its validation steps."""
+    for value in values if depth else ():
+        if type(value) in (list, deque, set, dict, defaultdict, Counter):
+            yield value
+            yield from _containers_in(value.values() if isinstance(value, dict) else value, depth - 1)
+
+
 @contextmanager
 def standing_in(population: Population, entries: Mapping[str, Tensor], attributes: Values) -> Iterator[None]:
     """The consensus that is showing takes one worker's values for a while. What is done in here leaves no trace."""
@@ -94,11 +104,16 @@ def standing_in(population: Population, entries: Mapping[str, Tensor], attribute
     before = on_host({name: shown[name] for name in names})
     population.show_attributes(attributes)
     snapshot = Snapshot(population.module, (), population)
+    values = (value for module in population.module.modules() for value in vars(module).values())
+    contents = [(container, copy.copy(container)) for container in _containers_in(values)]
     try:
         for name in names:
             shown[name].data.copy_(entries[name])
         yield
     finally:
+        for container, items in contents:
+            container.clear()
+            container.update(items) if isinstance(container, dict | set) else container.extend(items)
         snapshot.restore()
         for name in names:
             shown[name].data.copy_(before[name])

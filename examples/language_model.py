@@ -81,7 +81,7 @@ class GPT(pl.LightningModule):
         return self.loss(batch)
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self.log("val_loss", self.loss(batch), batch_size=len(batch))
+        self.log("val_loss", self.loss(batch), batch_size=len(batch), sync_dist=True)
 
     def configure_optimizers(self) -> tuple[list[torch.optim.Optimizer], list[dict]]:
         optimizer, steps = torch.optim.AdamW(self.parameters(), lr=3e-3), self.trainer.max_steps
@@ -103,6 +103,9 @@ class GPT(pl.LightningModule):
 
     def on_train_start(self) -> None:
         self.print(f"Training from step {self.global_step} with {self.trainer.strategy.workers} workers", flush=True)
+
+    def on_save_checkpoint(self, checkpoint: dict) -> None:
+        self.print(f"Saving step {self.global_step}", flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> float:

@@ -40,7 +40,7 @@ def summary(run: Run) -> str:
         *run.rule.describe(),
         *_engine_lines(run),
         *run.handles.describe(),
-        f"samples per worker: {' + '.join(sizes) or 'as the loader deals them'}",
+        f"samples per worker: {' + '.join(sizes) or 'not known in advance'}",
         f"memory for worker state: about {size_text(run.budget.needed)} per process",
     ]
     return "\n  ".join(lines)

@@ -181,7 +181,7 @@ class Storage(Processes):
     def _save_locally(self, checkpoint: dict[str, Any], path: str, storage_options: Any) -> None:
         transport, disk = self._transport, self._disk()
         self._prepare_folder(path)
-        lone = "was not written: after a failure, a process has only its own workers to save."
+        lone = "was not written, because the run was interrupted or a process was lost. Earlier ones are unchanged."
         if objection := next(
             filter(None, transport.from_all(lone if transport.isolated else self._objection(path))), None
         ):

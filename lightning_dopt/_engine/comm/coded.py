@@ -146,9 +146,9 @@ def describe(channel: Channel, schema: Schema, workers: float, processes: int) -
     """The traffic of one sum to which the busiest of ``processes`` contributes that many ``workers``."""
     message, others = bytes_of(channel.pieces(schema)), processes - 1
     if isinstance(channel.codec, Integers):
-        text, sent = "summed in shares", message * (workers + 1) * others / processes
+        text, sent = "of which each process sums a part", message * (workers + 1) * others / processes
     else:
-        text, sent = "gathered", message * workers * others
+        text, sent = "sent to all the others", message * workers * others
     text = f"{size_text(message)} from each worker as {channel.codec!r}, {text}"
     if sent > (plain := 2 * schema.nbytes * others / processes):
         text += f" (a process sends {size_text(sent)}, more than the {size_text(plain)} of a plain all-reduce)"

@@ -181,7 +181,8 @@ class Handles:
         return min((handle._period for handle in self.named.values()), default=0)
 
     def describe(self) -> list[str]:
-        return [line for handle in self.named.values() for line in handle._describe()]
+        prefix = "{}: " if len(self.named) > 1 else ""
+        return [prefix.format(name) + line for name, handle in self.named.items() for line in handle._describe()]
 
     @contextmanager
     def put_away(self, model_changes: bool = False) -> Iterator[dict[str, Any]]:

@@ -72,7 +72,8 @@ class Topology(ABC):
                 topology._check(workers)
             return topology
         if isinstance(topology, str):
-            return NAMES[arguments.choice("topology", topology, NAMES)]()
+            classes = {kind.__name__: kind for kind in NAMES.values()}  # LightningCLI passes those on as strings
+            return (classes.get(topology) or NAMES[arguments.choice("topology", topology, NAMES)])()
         if is_networkx(topology):
             return Topology.of(Graph(topology), workers)
         if not isinstance(topology, Sequence | Tensor | np.ndarray):

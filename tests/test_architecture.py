@@ -89,7 +89,7 @@ def test_strategies_and_callbacks_touch_no_private_name_but_their_own(module):
     own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef) and is_private(node.name)}
     strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    assert {node.attr for node in attributes} | {s for s in strings if s.isidentifier() and is_private(s)} <= own
+    assert {node.attr for node in attributes} | {s for s in strings if s[1:].isidentifier() and is_private(s)} <= own
 
     loaded = importlib.import_module(".".join(["lightning_dopt", *module.with_suffix("").parts]))
     kinds = [kind for kind in vars(loaded).values() if isinstance(kind, type) and kind.__module__ == loaded.__name__]

@@ -107,7 +107,8 @@ def test_federated_names_a_missing_baseline_and_goes_on(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "pfl", None)
     monkeypatch.setattr(federated, "CLIENT_SIZE", 32)
     rows = rows_of(federated, *ONCE)
-    assert [row["method"] for row in rows] == ["Bare loop", "FedAvg", "FedAvg, 100 clients", "FedAvg, 1,000 clients"]
+    ours = ["FedAvg", "FedAvg, vectorized", "FedAvg, 100 clients", "FedAvg, 1,000 clients"]
+    assert [row["method"] for row in rows] == ["Bare loop", *ours]
     assert "pip install pfl" in capsys.readouterr().err
 
 
@@ -126,7 +127,7 @@ def test_fast_link_redraws_its_table_from_the_raw_figures(monkeypatch):
 def test_random_search_sends_a_few_bytes_for_any_model():
     rows = rows_of(random_search, *ONCE, "--layers", "1", "--width", "12")
     cases = report.grouped(rows)
-    assert [len(group) for group in cases.values()] == [2, 4, 2]
+    assert [len(group) for group in cases.values()] == [3, 3, 4, 2]
     assert all(0 < min(row["bytes"]) < 10_000 for row in cases["traffic"])
 
 

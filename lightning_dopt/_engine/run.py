@@ -208,8 +208,8 @@ class Run:
         carryover.start_from_first(self.population, self.transport)
         with torch.no_grad():
             self.rule.start()
-        is_new = self.position.step == 0 and not self.calls.progress().resumed
-        if is_new and not self.rule.same_start and (missed := redraw(self.population, self.seeds)):
+        redraws = not self.rule.same_start and self.position.step == 0 and not self.calls.progress().resumed
+        if redraws and (missed := redraw(self.population, self.seeds)):
             self.transport.warn(
                 f"With `same_start=False`, no `reset_parameters` reaches {', '.join(missed[:12])}"
                 f"{', ...' if len(missed) > 12 else ''}, so all workers start with the same values there. Give their"

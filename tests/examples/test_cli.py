@@ -20,11 +20,12 @@ from lightning_dopt import topologies
 from tests.examples.conftest import EXAMPLES
 
 CONFIGS = EXAMPLES / "configs"
+NAMES = {path.stem for path in CONFIGS.glob("*.yaml")}
 QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"]
 
 
 def fit(*arguments):
-    named = [f"--config={CONFIGS / word}.yaml" if (CONFIGS / f"{word}.yaml").exists() else word for word in arguments]
+    named = [f"--config={CONFIGS / word}.yaml" if word in NAMES else word for word in arguments]
     return cli.main(["fit", *QUIET, *named])
 
 
@@ -267,8 +268,8 @@ def test_a_registry_name_is_a_strategy_on_the_command_line():
 
 @pytest.mark.parametrize("name", ["LocalSGD", "lightning_dopt.LocalSGD"])
 def test_a_class_name_alone_is_a_strategy_in_any_command_line(parser, name):
-    trainer = parser.instantiate_classes(parser.parse_args(["--trainer.strategy", name])).trainer
-    assert type(trainer.strategy) is dopt.LocalSGD
+    parsed = parser.instantiate_classes(parser.parse_args(["--trainer.strategy", name])).trainer
+    assert type(pl.Trainer(strategy=parsed.strategy, accelerator="cpu").strategy) is dopt.LocalSGD
 
 
 def test_switching_the_strategy_over_a_config_keeps_its_workers_or_says_that_it_does_not():

@@ -16,7 +16,7 @@ from tests.engine.toys import ADAM, Net, assert_same, loader, state_of, trained
 from tests.support.processes import first_of
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-OURS = {name: case for name, case in CASES.items() if case.strategy.__name__ in lightning_dopt.__all__}
+OURS = {name: case for name, case in CASES.items() if case.strategy in vars(lightning_dopt).values()}
 
 
 class OldNet(old.LightningModule):

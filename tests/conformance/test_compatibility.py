@@ -55,8 +55,8 @@ def assert_refused(feature, strategy):
 @pytest.mark.parametrize("name", FEATURES)
 def test_a_feature_trains_or_is_refused_as_the_table_says(name, case):
     row = read_table()[name]
-    like = "FedAvg" if case.in_rounds else "DecentralizedSGD"  # for a user's rule
-    cell = row["Groups"] if "group_size" in case.arguments else row.get(case.strategy.__name__, row[like])
+    ours = (kind.__name__ for kind in case.strategy.__mro__ if kind.__module__.startswith("lightning_dopt.strategies"))
+    cell = row["Groups" if "group_size" in case.arguments else next(ours, "DecentralizedSGD")]
     if name == "Manual optimization" and "warmup_steps" in case.arguments:  # a warm-up is AllReduceSGD
         assert_refused(FEATURES[name], case())
         assert_trains(FEATURES[name], case(warmup_steps=0))

@@ -193,7 +193,9 @@ def as_flags(key, value, append=""):
     inner = [
         flag for name, argument in value.get("init_args", {}).items() for flag in as_flags(f"{key}.{name}", argument)
     ]
-    return [f"--{key}{append}={value['class_path'].rpartition('.')[2]}", *inner]
+    short = value["class_path"].rpartition(".")[2]
+    has_namesake = short in ("PrivateFedAvg", "QuasiGlobalSGD", "Scaffold")  # among the classes of other tests
+    return [f"--{key}{append}={value['class_path'] if has_namesake else short}", *inner]
 
 
 def printed(capsys, *arguments):

@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -8,8 +9,10 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import lightning.pytorch  # noqa: F401 - loaded once, so that forked processes start at once
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 torch.set_num_threads(1)  # pytest's warning filters have loaded torch before the variable was set
+registry.entry_points = functools.cache(registry.entry_points)  # or every Trainer reads all installed packages
 
 
 @pytest.fixture(autouse=True)

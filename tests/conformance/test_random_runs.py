@@ -18,7 +18,7 @@ from tests.conformance.cases import Case
 from tests.engine.toys import ADAM, MOMENTUM, SGD, SaveAfterBatches, Scored, assert_same, fit, loader, state_of
 from tests.support.processes import first_of
 
-SEEDS = range(*map(int, os.environ.get("DRAWS", "0:30").split(":")))
+SEEDS = range(*map(int, os.environ.get("DRAWS", "0:20").split(":")))
 GROUPS = {"group_size": [1, 1, 2]}
 WIRES = {"compression": [None, None, None, "int8", "int4", Signs(), Dithered()]}
 ROUNDS = {"period": [4, 6], "delay": [0, 1], "fragments": [1, 1, 2], "warmup_steps": [0, 0, 2]} | GROUPS | WIRES

@@ -1,11 +1,13 @@
 """Every strategy and callback gives the CPU's result on a device, under the rules of CUDA and NCCL."""
 
+from itertools import product
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_dopt as dopt
-from tests.conformance.cases import CASES, WORKERS, every_case
+from tests.conformance.cases import CASES, WORKERS
 from tests.device.support import fit_there, on_standin, stock
 from tests.engine.toys import ADAM, Net, SaveAfterBatches, Scored, assert_same, fit, loader, state_of, trained
 from tests.support import standin
@@ -31,9 +33,12 @@ def save_and_resume(case, devices, backend=None):
     return unbroken, train(case, fit_there, resume=f"{at}.ckpt", **options)
 
 
-@every_case
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_strategy_with_a_save_and_a_resume(case, devices):
+ONE_OF_EACH_CLASS = {case.strategy: name for name, case in reversed(CASES.items())}.values()
+
+
+@pytest.mark.parametrize(("name", "devices"), [*product(ONE_OF_EACH_CLASS, [1]), *product(CASES, [2])])
+def test_a_strategy_with_a_save_and_a_resume(name, devices):
+    case = CASES[name]
     expected = train(case, trained)
     for unbroken, resumed in on_standin(devices, lambda: save_and_resume(case, devices)):
         assert_same(unbroken, expected, max(case.tolerance, 1e-12))

@@ -30,6 +30,7 @@ from tests.engine.toys import (
     shards,
     state_of,
     trained,
+    warnings_about,
 )
 
 gossip = partial(dopt.DecentralizedSGD, workers=4)
@@ -265,6 +266,13 @@ def test_a_callback_may_replace_an_item_of_the_first_batch():
         batch[0] = batch[0] / 2
 
     both(Net, options=lambda: {"callbacks": [pl.callbacks.LambdaCallback(on_train_batch_start=halve)]})
+
+
+def test_a_warning_comes_only_if_no_workers_at_all_can_run_together():
+    for sizes, expected in (([1, 2, 3, 4], 1), ([1, 2, 3, 4, 8, 8], 0)):
+        with warnings_about("no two workers alike") as found:
+            fit(Net(), dopt.FedAvg(partition=[range(size) for size in sizes], vectorize=True), max_epochs=1)
+        assert len(found) == expected
 
 
 def test_clients_of_unequal_length_train_side_by_side():

@@ -93,7 +93,7 @@ class Bunches:
             for turn in turns:
                 turn.stack = None
         runs = [list(run) for _, run in groupby(turns, self._outline)]
-        if len(runs) == len(turns) > 3 and self._population.watching and turns[0].index == 0:
+        if len(runs) == len(self._population.workers) > 3 and self._population.watching and turns[0].index == 0:
             self._population.warn(
                 "`vectorize` finds no two workers alike, so it gains nothing. Their batches, and the attributes that"
                 " hooks give them, may differ only in the numbers of their tensors: not in shapes, strings or floats."

@@ -51,6 +51,8 @@ METHODS = {
     "LocalSGD, int4": Method(partial(rounds, compression="int4"), 8),
     "LocalSGD, TopK(1/32)": Method(partial(rounds, compression=TopK(1 / 32)), 8),
 }
+BY_DEFAULT = ["DDP", "DDP, small buckets", "DDP, fp16 hook", "DDP, PowerSGD", "Post-local SGD", "Decent-DP"]
+BY_DEFAULT += ["AllReduceSGD", "one_peer", "one_peer, bf16", "ring, bf16", "LocalSGD, bf16"]
 WITH_STRAGGLERS = [NO_TRAFFIC, "DDP", "Post-local SGD", "Decent-DP", "one_peer", "LocalSGD, bf16"]
 
 
@@ -129,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> list[Row]:
         "--hosts", type=int, nargs="+", choices=range(2, 65), default=[4, 8], metavar="N", help="counts"
     )
     parser.add_argument("--mbit", type=report.positive, nargs="+", default=[200, 100, 50, 1000], help="link speeds")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="beside no traffic")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=BY_DEFAULT, help="beside no traffic")
     parser.add_argument("--burst", type=report.positive, help="bytes in a link's token bucket, if not 70,000 or more")
     parser.add_argument("--queue-ms", type=report.positive, default=400, help="the length of a link's queue")
     parser.add_argument("--compute-ms", type=report.positive, default=200, help="the sleep in a step")

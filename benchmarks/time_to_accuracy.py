@@ -117,9 +117,9 @@ def present(rows: list[Row]) -> tuple[str, Figure]:
     for panel, label in zip(axes, ("seconds", "MB sent by a host"), strict=True):
         panel.axhline(target, color="black", linestyle=":", linewidth=1)
         panel.set(xlabel=label, ylabel="test accuracy, %", ylim=(target - 10, target + 2))
-    if (least := min(row["megabytes"][-1] for row in rows)) > 0:  # loopback is not counted
-        axes[1].set_xscale("log")
-        axes[1].set_xlim(left=least / 10, right=1.5 * max(row["megabytes"][-1] for row in rows))
+    totals = [row["megabytes"][-1] for row in rows]
+    if min(totals) > 0:  # loopback is not counted
+        axes[1].set(xscale="log", xlim=(min(totals) / 10, 1.5 * max(totals)))
     axes[0].legend(fontsize="small", loc="lower right")
     figure.suptitle(f"Fashion-MNIST, {rows[0]['case']}: each method's median seed (solid: lightning_dopt)")
     header = ["Method", "Rate", f"Seconds to {target:g}%", "× the first", "Steps", "MB sent by a host"]

@@ -38,13 +38,14 @@ def main(argv: list[str] | None = None) -> float:
     parser.add_argument("--topology", default="ring", help="ring, torus, exponential, one_peer, ...")
     parser.add_argument("--workers", type=int, default=16, help="any number from --devices up")
     parser.add_argument("--epochs", type=int, help="if not given, 50 for digits and 3 for larger sets")
+    parser.add_argument("--vectorize", action="store_true", help="run the workers of a process as one step")
     args = parser.parse_args(argv)
 
     pl.seed_everything(args.seed, verbose=False)
     data = ImageData(args.dataset, args.root, limit=args.limit)
     model = Net(math.prod(data.shape), data.outputs)
     trainer = pl.Trainer(
-        strategy=DecentralizedSGD(topology=args.topology, workers=args.workers),
+        strategy=DecentralizedSGD(topology=args.topology, workers=args.workers, vectorize=args.vectorize),
         max_epochs=args.epochs or (50 if args.dataset == "digits" else 3),
         limit_val_batches=0,
         **trainer_options(args),

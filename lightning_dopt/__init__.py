@@ -3,7 +3,7 @@
 import sys
 
 from lightning_dopt import arguments, memory, partitions, topologies
-from lightning_dopt._engine.format import load_workers
+from lightning_dopt._engine.checkpoint.format import load_workers
 from lightning_dopt.aggregators import Aggregator, Krum, Median, TrimmedMean
 from lightning_dopt.callbacks import (
     BatchNormRecalibration,
@@ -90,4 +90,5 @@ __all__ = [
 
 # Checkpoints of release 0.1 may hold hyperparameters that were pickled under these names.
 sys.modules[f"{__name__}._data"] = sys.modules[__name__]
-sys.modules[f"{__name__}._data.memory"], sys.modules[f"{__name__}._data.partitions"] = memory, partitions
+sys.modules[f"{__name__}._data.memory"] = memory
+sys.modules[f"{__name__}._data.partitions"] = partitions

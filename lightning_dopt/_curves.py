@@ -16,12 +16,11 @@ class _Point(NamedTuple):
     """The steps done. A logger numbers them from 0, so its own number is one less."""
     name: str
     value: Any
-    is_logged: bool
 
 
 def _points(source: Any) -> Iterator[_Point]:
     if isinstance(source, Mapping):
-        yield from (_Point(float(source["step"]), name, value, False) for name, value in source.items())
+        yield from (_Point(float(source["step"]), name, value) for name, value in source.items())
     elif hasattr(source, "log_dir"):  # a CSVLogger
         yield from _points(os.path.join(source.log_dir, "metrics.csv"))
     elif isinstance(source, str | os.PathLike):
@@ -31,7 +30,7 @@ def _points(source: Any) -> Iterator[_Point]:
                 raise ValueError(f"{source} is not a CSVLogger's metrics.csv: its first line has no column 'step'.")
             # A resumed run may log a step again.
             latest = {(float(row["step"]), name): value for row in rows for name, value in row.items() if value}
-        yield from (_Point(step + 1, name, value, True) for (step, name), value in latest.items())
+        yield from (_Point(step + 1, name, value) for (step, name), value in latest.items())
     elif isinstance(history := getattr(source, "history", source), Iterable):
         for part in history:
             yield from _points(part)
@@ -42,7 +41,8 @@ def _points(source: Any) -> Iterator[_Point]:
 def _series(name: str, points: Sequence[_Point], wanted: str, advice: str, warns: bool) -> np.ndarray:
     values: dict[float, float] = {}
     for point in (each for each in points if each.name == wanted):
-        before, values[point.step] = values.get(point.step), float(point.value)
+        before = values.get(point.step)
+        values[point.step] = float(point.value)
         if warns and before is not None and not np.isclose(before, values[point.step], atol=0, equal_nan=True):
             warns = False
             warnings.warn(
@@ -60,11 +60,12 @@ def _curve(name: str, run: Any, metric: str, key: str) -> tuple[np.ndarray, np.n
     points = list(_points(run))
     steps, values = _series(name, points, metric, arguments.suggestion(metric, {each.name for each in points}), True)
     if key == "step":
-        return steps, steps - any(point.is_logged for point in points), values
+        return steps, steps, values
     monitor = "TrafficMonitor(mbit=...)" if "simulated" in key else "TrafficMonitor"
     known, spent = _series(name, points, key, f" Add its {monitor} to the run's list.", key != "seconds")
     if known[0] > 0:
-        known, spent = np.r_[0, known], np.r_[0, spent]
+        known = np.r_[0, known]
+        spent = np.r_[0, spent]
     beyond = np.maximum(steps - known[-1], 0) * spent[-1] / max(known[-1], 1)  # at the mean cost of a step
     return steps, np.interp(steps, known, spent) + beyond, values
 

@@ -27,6 +27,15 @@ def text_of(value: Any) -> str:
     return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
 
 
+def size_text(nbytes: float) -> str:
+    """A number of bytes as people write it, such as ``4.7 MB``."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"
+
+
 def plain_of(value: Any) -> Any:
     """What any logger takes."""
     return value if value is None or isinstance(value, int | float | str) else text_of(value).strip("'")
@@ -40,9 +49,11 @@ def arguments_of(instance: Any) -> dict[str, Any]:
 
 def call_of(instance: Any, routine: Collection[str] = ()) -> str:
     """Arguments that are None by default are left out while they are, and ``routine`` ones while at any default."""
-    parameters, shown = parameters_of(type(instance)), []
+    parameters = parameters_of(type(instance))
+    shown = []
     for name, value in arguments_of(instance).items():
-        default, text = parameters[name].default, text_of(value)
+        default = parameters[name].default
+        text = text_of(value)
         if text != text_of(default) or not (default is None or name in routine):
             shown.append(f"{name}={text}")
     return f"{type(instance).__name__}({', '.join(shown)})"

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ def rounded_up(size: int, unit: int = ALIGNMENT) -> int:
     return -(-size // unit) * unit
 
 
+@cache
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype to add up in."""
     return torch.promote_types(dtype, torch.float32)
@@ -50,7 +52,8 @@ class Schema:
         self.sizes: dict[torch.dtype, int] = {}
         for name, tensor in tensors.items():
             part = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
-            start, nbytes = self.sizes.get(part, 0), tensor.numel() * tensor.element_size()
+            start = self.sizes.get(part, 0)
+            nbytes = tensor.numel() * tensor.element_size()
             stride = torch.empty_like(tensor, device="meta").stride()
             stop = start + nbytes // part.itemsize
             self.entries.append(Entry(name, tensor.shape, stride, tensor.dtype, part, start, stop))
@@ -72,7 +75,8 @@ class Schema:
 
     def starts_of(self, some: "Schema") -> dict[torch.dtype, int] | None:
         """Where the entries of ``some`` begin here, if for each dtype they lie side by side as they do there."""
-        own, starts = {entry.name: entry for entry in self.entries}, dict[torch.dtype, int]()
+        own = {entry.name: entry for entry in self.entries}
+        starts = dict[torch.dtype, int]()
         for entry in some.entries:
             if entry.name not in own:
                 return None

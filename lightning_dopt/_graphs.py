@@ -24,7 +24,8 @@ def _plain(value: Any) -> Any:
 
 def _require_mutual(edges: Pairs) -> None:
     known = set(edges)
-    for a, b in (edge for edge in edges if edge[::-1] not in known):
+    if one_way := [edge for edge in edges if edge[::-1] not in known]:
+        a, b = one_way[0]
         raise ValueError(
             f"The graph has an edge from {a!r} to {b!r} and none back, but `Graph` needs every edge to run both ways."
             " Make it undirected, or pass a doubly stochastic matrix as the `topology`."
@@ -32,10 +33,11 @@ def _require_mutual(edges: Pairs) -> None:
 
 
 def _of_matrix(matrix: sparse.coo_array) -> tuple[list[Any], Pairs]:
-    for value in matrix.data[(matrix.data != 0) & (matrix.data != 1)]:
+    if len(others := matrix.data[(matrix.data != 0) & (matrix.data != 1)]):
         raise ValueError(
-            f"An adjacency matrix holds only 0 and 1, and this one has {value:g}. Pass `matrix != 0`, or pass mixing"
-            " weights as the `topology` itself. A 2 x 2 array counts as a matrix, so give two edges as a list."
+            f"An adjacency matrix holds only 0 and 1, and this one has {others[0]:g}. Pass `matrix != 0`, or pass"
+            " mixing weights as the `topology` itself. A 2 x 2 array counts as a matrix, so give two edges as a"
+            " list."
         )
     edges = list(zip(*(each.tolist() for each in matrix.nonzero()), strict=True))
     _require_mutual(edges)

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+Patch = tuple[Any, str, Any]
+"""An object, the name of an attribute, and its value."""
+
 _MISSING = object()
 
 
@@ -12,8 +15,8 @@ def nothing(*_: Any, **__: Any) -> None:
 
 
 @contextmanager
-def patched(*changes: tuple[Any, str, Any]) -> Iterator[None]:
-    """Set each (object, name, value), and afterwards leave no trace, so that the objects still pickle."""
+def patched(*changes: Patch) -> Iterator[None]:
+    """Set each attribute, and afterwards leave no trace, so that the objects still pickle."""
     before = [(owner, name, vars(owner).get(name, _MISSING)) for owner, name, _ in changes]
     for owner, name, value in changes:
         setattr(owner, name, value)

@@ -118,8 +118,9 @@ def check_classes(value: Any) -> None:
     """Refuse an encoded ``value`` now if decoding it without trust would."""
     if isinstance(value, dict) and _TAG in value and "class" in value:
         _safe_class(value["class"])
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        check_classes(item)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            check_classes(item)
 
 
 def _name_of(kind: type) -> str:
@@ -180,3 +181,8 @@ def checksum(value: Any) -> int:
         else:
             total = zlib.crc32(repr(leaf).encode(), total)
     return total
+
+
+def on_host(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
+    # torch.save refuses a complex view beside real views of the same storage.
+    return {name: tensor.detach().to("cpu", copy=copy or tensor.is_complex()) for name, tensor in tensors.items()}

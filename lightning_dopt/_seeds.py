@@ -74,7 +74,8 @@ def _global_generator(device: torch.device | None) -> torch.Generator | None:
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Put the global random streams back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
     generators = [each for each in (torch.default_generator, _global_generator(device)) if each is not None]
     states = [generator.get_state() for generator in generators]
     try:

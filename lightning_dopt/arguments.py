@@ -206,7 +206,8 @@ def declared(kind: _Class) -> _Class:
     """
     fields = {name: found for name, hint in inspect.get_annotations(kind).items() if (found := _type_and_check(hint))}
     defaults = {name: vars(kind).get(name, inspect.Parameter.empty) for name in fields}
-    inherited, constructor = parameters_of(kind), kind.__init__  # type: ignore[misc]
+    inherited = parameters_of(kind)
+    constructor = kind.__init__  # type: ignore[misc]
 
     def __init__(self: Any, *positional: Any, **given: Any) -> None:
         for name, (_, check) in fields.items():
@@ -229,6 +230,7 @@ def declared(kind: _Class) -> _Class:
     # LightningCLI's help finds the inherited arguments' descriptions here.
     documented = (inspect.cleandoc(each.__doc__ or "").partition("\nArgs:\n")[2] for each in reversed(kind.__mro__))
     __init__.__doc__ = "Args:\n" + "\n".join(text.partition("\n\n")[0] for text in documented if text)
-    __init__.__module__, __init__.__qualname__ = kind.__module__, f"{kind.__qualname__}.__init__"
+    __init__.__module__ = kind.__module__
+    __init__.__qualname__ = f"{kind.__qualname__}.__init__"
     kind.__init__ = __init__  # type: ignore[misc]
     return kind

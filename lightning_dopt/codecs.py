@@ -88,7 +88,8 @@ class Integers(BlockCodec):
     block = 256
 
     def __init__(self, bits: int) -> None:
-        self.bits, self._largest = bits, 2 ** (bits - 1) - 1
+        self.bits = bits
+        self._largest = 2 ** (bits - 1) - 1
 
     @override
     def formats(self, rows: int, lengths: Sequence[int]) -> list[tuple[torch.Size, torch.dtype]]:
@@ -159,14 +160,16 @@ class TopK(BlockCodec):
 
     @override
     def encode_blocks(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-        counts, each = list(map(self._kept, lengths)), self._kept(self.block)
+        counts = list(map(self._kept, lengths))
+        each = self._kept(self.block)
         places = _largest(blocks.abs(), each)
         parts = blocks.gather(1, places).bfloat16(), places.to(torch.int16)
         return [regapped(part.view(-1), counts, each, 1) for part in parts]
 
     @override
     def decode_blocks(self, parts: Sequence[Tensor], lengths: Sequence[int], dtype: torch.dtype) -> Tensor:
-        counts, each = list(map(self._kept, lengths)), self._kept(self.block)
+        counts = list(map(self._kept, lengths))
+        each = self._kept(self.block)
         values, places, finite = (regapped(p, counts, 1, each).view(-1, each) for p in (*parts, parts[0].isfinite()))
         # If nothing that was kept is finite, something that was left out may not be either.
         rest = torch.where(finite.any(1, keepdim=True), 0.0, torch.nan).to(dtype)

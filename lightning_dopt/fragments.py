@@ -30,7 +30,9 @@ def _runs(sizes: Mapping[str, int], count: int) -> list[list[str]]:
     """Each cut falls on the boundary between tensors that is nearest to its even share."""
     if count > len(sizes):
         raise ValueError(f"`fragments={count}` is more than the module's {len(sizes)} trainable tensors.")
-    names, ends, cuts = list(sizes), [0, *accumulate(sizes.values())], [0]
+    names = list(sizes)
+    ends = [0, *accumulate(sizes.values())]
+    cuts = [0]
     for number in range(1, count):
         places = range(cuts[-1] + 1, len(names) - (count - number) + 1)
         cuts.append(min((abs(ends[place] * count - number * ends[-1]), place) for place in places)[1])

@@ -147,7 +147,8 @@ def _levels(subset: Any) -> dict[int, list[int]]:
     levels: dict[int, list[int]] = {}
     indices = np.arange(len(subset))
     while isinstance(subset, Subset):
-        indices, subset = np.asarray(subset.indices, dtype=np.int64)[indices], subset.dataset
+        indices = np.asarray(subset.indices, dtype=np.int64)[indices]
+        subset = subset.dataset
         levels.setdefault(len(subset), (indices % len(subset)).tolist())
     return levels
 
@@ -166,7 +167,8 @@ class _Subsets(_Given):
     def split(self, dataset: Any, workers: int, seed: int = 0) -> list[list[int]]:
         if isinstance(dataset, ConcatDataset) and list(map(_levels, dataset.datasets)) == self._levels:
             return [run.tolist() for run in np.split(np.arange(len(dataset)), dataset.cumulative_sizes[:-1])]
-        for k in (k for k, levels in enumerate(self._levels) if len(dataset) not in levels):
+        if strangers := [k for k, levels in enumerate(self._levels) if len(dataset) not in levels]:
+            k = strangers[0]
             raise ValueError(
                 f"`partition` gives worker {k} a Subset of {max(self._levels[k])} samples' data set, but the loader's"
                 f" has {len(dataset)}. Give the loader the set that was split."

@@ -47,7 +47,8 @@ def plot_graph(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: 
     """The workers and their edges at one exchange. An edge that runs one way has an arrow, from giver to taker."""
     graph = Topology.of(topology)
     matrix = _array(graph.matrix(workers, exchange))
-    places, ax = _places(graph, workers), _axes(ax)
+    places = _places(graph, workers)
+    ax = _axes(ax)
     diameter = min(18.0, 400 / workers)
     for taker, giver in np.argwhere(matrix > 0):
         mutual = matrix[giver, taker] > 0
@@ -78,7 +79,8 @@ def plot_graph(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: 
 def plot_mixing_matrix(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: Axes | None = None) -> Axes:
     """The weights of one exchange. Row k holds what worker k takes from each worker."""
     graph = Topology.of(topology)
-    matrix, ax = _array(graph.matrix(workers, exchange)), _axes(ax)
+    matrix = _array(graph.matrix(workers, exchange))
+    ax = _axes(ax)
     ax.figure.colorbar(ax.imshow(matrix, cmap="Blues", vmin=0), ax=ax, label="weight")
     ax.set(xlabel="giver", ylabel="taker", title=_title(graph, workers, exchange))
     _whole_ticks(ax.xaxis, ax.yaxis)
@@ -104,7 +106,8 @@ def plot_consensus_speed(
         graphs = [(repr(graph), graph) for graph in map(Topology.of, listed)]
     ax = _axes(ax)
     for name, graph in graphs:
-        deviation, left = np.eye(workers) - 1 / workers, [1.0]
+        deviation = np.eye(workers) - 1 / workers
+        left = [1.0]
         while len(left) <= exchanges and left[-1] > _EXACT:
             deviation = _array(graph.matrix(workers, len(left) - 1)) @ deviation
             left.append(max(float(np.linalg.norm(deviation, 2)), _EXACT))
@@ -122,9 +125,11 @@ def plot_partition(shards: Sequence[Sequence[int]], labels: ArrayLike, *, ax: Ax
         raise ValueError(f"`labels` must have one label for each sample, not the shape {values.shape}.")
     names, codes = np.unique(values, return_inverse=True)
     counts = np.array([np.bincount(codes[_array(shard).astype(int)], minlength=len(names)) for shard in shards])
-    few, ax = len(names) <= 20, _axes(ax)
+    few = len(names) <= 20
+    ax = _axes(ax)
     palette = colormaps["tab10" if len(names) <= 10 else "tab20"] if few else colormaps["turbo"].resampled(len(names))
-    edges, tops = np.arange(len(shards) + 1) - 0.5, counts.cumsum(axis=1)
+    edges = np.arange(len(shards) + 1) - 0.5
+    tops = counts.cumsum(axis=1)
     for code, name in enumerate(names):
         top = tops[:, code]
         ax.stairs(top, edges, baseline=top - counts[:, code], fill=True, color=palette(code), lw=0, label=str(name))
@@ -142,7 +147,9 @@ def plot_task_scores(scores: ArrayLike, *, limits: tuple[float, float] | None = 
     matrix = _array(scores).astype(float)
     if matrix.ndim != 2 or matrix.size == 0:
         raise ValueError(f"`scores` must have a row for each finished task, not the shape {matrix.shape}.")
-    (rows, columns), (low, high), ax = matrix.shape, limits or (None, None), _axes(ax)
+    (rows, columns) = matrix.shape
+    (low, high) = limits or (None, None)
+    ax = _axes(ax)
     image = ax.imshow(matrix, cmap="viridis", vmin=low, vmax=high, extent=(0.5, columns + 0.5, rows + 0.5, 0.5))
     if max(rows, columns) <= 10:
         for (row, column), score in np.ndenumerate(matrix):
@@ -185,7 +192,9 @@ def plot_worker_scores(validation: Any, metric: str, *, ax: Axes | None = None) 
         raise ValueError(f"The workers have no score {metric!r}.{arguments.suggestion(metric, validation.scores)}")
     rows = [row for row in validation.history if f"dopt/{metric}_mean" in row]
     mean, least, greatest = ([row[f"dopt/{metric}_{kind}"] for row in rows] for kind in ("mean", "min", "max"))
-    steps, last, ax = [row["step"] for row in rows], validation.scores[metric], _axes(ax)
+    steps = [row["step"] for row in rows]
+    last = validation.scores[metric]
+    ax = _axes(ax)
     colour = _band(ax, steps, mean, (least, greatest), "mean, and least to greatest")
     ax.scatter([steps[-1]] * len(last), last, marker="_", s=120, color=colour, label="each worker")
     ax.set(xlabel="step", ylabel=metric)

@@ -16,7 +16,8 @@ Total = Callable[[Tensor], None]
 
 def gram(rows: list[Tensor]) -> Tensor:
     """All inner products, in float64: one float32 product is off by 1e-3 at 11M columns."""
-    device, count = rows[0].device, len(rows)
+    device = rows[0].device
+    count = len(rows)
     height = -(-count // 4) * 4  # BLAS multiplies 12 rows faster than 11
     width = min(len(rows[0]), max(1024, 2 * chunk_width(device, count * len(rows[0])) // height))
     block = torch.zeros(height, width, dtype=torch.float64, device=device)
@@ -40,7 +41,8 @@ def solve(products: np.ndarray, linear: np.ndarray) -> np.ndarray:
     solution = np.zeros(len(linear))
     live = np.diag(products) > 0
     norms = np.sqrt(np.diag(products)[live])
-    cosines, slopes = products[np.ix_(live, live)] / np.outer(norms, norms), linear[live] / norms
+    cosines = products[np.ix_(live, live)] / np.outer(norms, norms)
+    slopes = linear[live] / norms
     scale = abs(slopes).max(initial=0)
     if scale == 0:
         return solution
@@ -64,6 +66,10 @@ def _add_rows(target: Tensor, terms: list[tuple[Tensor, float]]) -> None:
             piece.add_(row[part], alpha=weight)
 
 
+TOO_MANY_TASKS = "A-GEM (`AGEM`) needs one gradient for any number of tasks."
+"""The way out when GEM's gradients do not fit in memory."""
+
+
 def project_gem(gradient: Tensor, rows: Tensor, margin: float, total: Total | None = None) -> bool:
     """If any G_t·g < 0, replace g by g + Gᵀv, where v ≥ ``margin`` minimises its norm. Says whether it did.
 
@@ -83,7 +89,8 @@ def project_gem(gradient: Tensor, rows: Tensor, margin: float, total: Total | No
 
     slopes = slopes_at(gradient, list(range(len(tasks))))
     finite = np.isfinite(slopes)
-    rest, slopes = np.flatnonzero(finite).tolist(), slopes[finite]
+    rest = np.flatnonzero(finite).tolist()
+    slopes = slopes[finite]
     if not (slopes < 0).any():
         return False
 

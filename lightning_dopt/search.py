@@ -1,5 +1,8 @@
 """The arithmetic of random search."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,3 +28,17 @@ def coefficients_of(losses: Tensor, top: int | None, scale: Tensor | float | Non
 def sum_of_known(a: Tensor, b: Tensor) -> Tensor:
     """The sum of losses, where NaN stands for a batch that was skipped."""
     return torch.where(a.isnan(), b, torch.where(b.isnan(), a, a + b))
+
+
+def drawn_by_loss(
+    lowest: np.ndarray, counts: Sequence[int], steps: int, generators: Sequence[np.random.Generator]
+) -> np.ndarray:
+    """For each worker, ``steps`` of its ``counts[worker]`` batches, drawn in proportion to their ``lowest`` losses."""
+    if lowest.min() < 0:
+        raise ValueError(f"`prioritize` needs positive losses, and a batch had {lowest.min():.4g}. Add a constant.")
+    highest = lowest[np.isfinite(lowest)].max(initial=0) or 1
+    order = []
+    for losses, count, random in zip(lowest, counts, generators, strict=True):
+        chances = np.clip(losses[:count], 1e-12 * highest, highest)
+        order.append(random.choice(count, min(count, steps), replace=False, p=chances / chances.sum()))
+    return np.stack([np.resize(drawn, steps) for drawn in order])

@@ -81,9 +81,11 @@ class Topology(ABC):
             raise TypeError(
                 f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.{hint}"
             )
-        depth, first = 0, topology
+        depth = 0
+        first = topology
         while isinstance(first, Sequence) and not isinstance(first, str) and first:
-            depth, first = depth + 1, first[0]
+            depth = depth + 1
+            first = first[0]
         matrices: Any = topology if depth + getattr(first, "ndim", 0) in (0, 3) else [topology]
         return Topology.of(Matrices(matrices), workers)
 
@@ -110,7 +112,8 @@ class _Graph(Topology):
         """(taker, giver, weight). Weights of coinciding edges add up, and the rest stays on self."""
 
     def _from_edges(self, workers: int, exchange: int) -> sparse.csr_array:
-        workers, exchange = arguments.count("workers", workers), arguments.count("exchange", exchange, 0)
+        workers = arguments.count("workers", workers)
+        exchange = arguments.count("exchange", exchange, 0)
         edges = np.array([edge for edge in self._edges(workers, exchange) if edge[0] != edge[1]]).reshape(-1, 3)
         others = sparse.csr_array((edges[:, 2], edges[:, :2].T.astype(int)), shape=(workers, workers))
         return sparse.csr_array(others + sparse.diags_array(1 - others.sum(axis=1)))
@@ -356,7 +359,8 @@ def _balanced(matrix: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.") from None
     if array.ndim != 2:
         raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.")
-    for k, j in np.argwhere(~(array >= 0) | np.isinf(array)).tolist():
+    if places := np.argwhere(~(array >= 0) | np.isinf(array)).tolist():
+        k, j = places[0]
         raise ValueError(f"{name} has {array[k, j]} in row {k}, column {j}. Weights must be finite and not negative.")
     for line, sums in (("row", array.sum(1)), ("column", array.sum(0))):
         for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():

@@ -27,10 +27,10 @@ class Vector:
         named: The entries by name.
     """
 
-    _stack: "Vector"
-    """For a worker's vector: that of all of the process's workers, whose entries have ``_rows``."""
-    _row: int
-    _rows = False
+    _stack: "Vector | None" = None
+    """For a worker's vector: that of all of the process's workers, of which this is the ``_row``."""
+    _row = 0
+    _has_rows = False
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.parts: dict[torch.dtype, Tensor] = {}
@@ -41,7 +41,8 @@ class Vector:
     def flat(cls, schema: Schema, parts: dict[torch.dtype, Tensor] | None = None) -> "Vector":
         """A vector in flat storage, where an operation is one kernel for each dtype. By default it is zero."""
         vector = cls.__new__(cls)
-        vector.schema, vector.parts = schema, schema.zeros() if parts is None else parts
+        vector.schema = schema
+        vector.parts = schema.zeros() if parts is None else parts
         return vector
 
     @cached_property
@@ -92,7 +93,7 @@ class Vector:
 
     def _entries_of(self, other: "Vector") -> list[Tensor]:
         for name, tensor in self.named.items():
-            if name not in other.named or other.named[name].shape not in (tensor.shape, tensor.shape[self._rows :]):
+            if name not in other.named or other.named[name].shape not in (tensor.shape, tensor.shape[self._has_rows :]):
                 raise ValueError(
                     f"The second vector has no entry {name!r} of shape {tuple(tensor.shape)}. Take a `part` of the"
                     " first. If the model has changed since the second was made, declare it as state, which follows."
@@ -113,7 +114,7 @@ class Vector:
     def only(self, names: Iterable[str]) -> "Vector":
         """The entries with exactly these names. They are not copied."""
         vector = Vector({name: self.named[name] for name in names})
-        vector._rows = self._rows
+        vector._has_rows = self._has_rows
         return vector
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Vector":
@@ -185,11 +186,12 @@ class Vector:
 
     def normal_(self, generator: torch.Generator) -> "Vector":
         """Draw every entry from the standard Gaussian."""
-        if not self.parts:
+        if self.parts:
+            for entry in self.schema.entries:
+                self._run_of(entry).normal_(generator=generator)
+        else:
             for name, noise in self.noise(generator):
                 self.named[name].copy_(noise)
-        for entry in self.schema.entries if self.parts else ():
-            self._run_of(entry).normal_(generator=generator)
         return self
 
     def noise(self, generator: torch.Generator) -> Iterator[tuple[str, Tensor]]:
@@ -200,7 +202,8 @@ class Vector:
 
     @cached_property
     def _room_for_noise(self) -> dict[torch.dtype, Tensor]:
-        entries, device = self.schema.entries, self.schema.device
+        entries = self.schema.entries
+        device = self.schema.device
         largest = {part: max(e.stop - e.start for e in entries if e.part == part) for part in self.schema.sizes}
         return {part: torch.empty(size, dtype=part, device=device) for part, size in largest.items()}
 
@@ -243,7 +246,8 @@ class Vector:
     def __rsub__(self, other: Scalar) -> "Vector":
         return -self + other
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     # As on a tensor, `x += y` changes x itself, and does not bind the name to a new vector.
 

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib
+import re
 import statistics
 import tokenize
 from pathlib import Path
@@ -96,6 +97,82 @@ def test_strategies_and_callbacks_touch_no_private_name_but_their_own(module):
     foreign = {base for kind in kinds for base in kind.__mro__ if base.__module__ != loaded.__name__}
     instances = [base() for base in foreign & {lightning_dopt.WorkerStrategy, lightning_dopt.base.Monitor}]
     assert own & {name for each in (*foreign, *instances) for name in vars(each)} == set()
+
+
+LOWER = [module for module in MODULES if module.parts[0] in ("_engine", "_lightning")]
+
+
+def texts_of(modules):
+    return {module.as_posix(): (PACKAGE / module).read_text(encoding="utf-8") for module in modules}
+
+
+def test_the_engines_folders_are_those_that_the_manual_describes():
+    folders = {module.parts[1] for module in MODULES if module.parts[0] == "_engine" and len(module.parts) > 2}
+    manual = (PACKAGE.parent / "docs/architecture.md").read_text(encoding="utf-8")
+    expected = "checkpoint comm continual data exchanges federated module vectorized workers"
+    assert sorted(folders) == expected.split()
+    assert [folder for folder in folders if f"| `{folder}/` |" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("home", "words"),
+    [
+        ("_engine/federated/", r"federat|cohort|client|(?<![a-z])server"),
+        ("_engine/vectorized/", r"vectoriz|vmap|BatchedStep"),
+        ("_engine/continual/", r"replay|episodic|continual"),
+        ("_engine/workers/storage.py", r"(?-i:SharedModel)|OneGroup\b(?!\()|stays_in_module|has_one_model"),
+    ],
+)
+def test_at_most_three_files_know_of_a_mode_outside_its_home(home, words):
+    """Any mention counts, also one in a comment or a message."""
+    knowing = [name for name, text in texts_of(LOWER).items() if re.search(words, text, re.IGNORECASE)]
+    outside = [name for name in knowing if not name.startswith(home)]
+    assert len(outside) < len(knowing)
+    assert len(outside) <= 3, outside
+
+
+def test_exchanges_take_rows_and_a_link_and_know_nothing_of_the_module_or_the_step():
+    allowed = {"comm", "exchanges", "position"} | {f"workers.{name}" for name in ("budget", "rows", "state", "stores")}
+    for module in (each for each in MODULES if each.parts[:2] == ("_engine", "exchanges")):
+        for parts in (each[2:] for each in imports_of(module) if each[:2] == ["lightning_dopt", "_engine"]):
+            assert {parts[0], ".".join(parts[:2])} & allowed, (module, parts)
+
+
+def test_the_strategy_is_typed_wherever_it_is_used_and_nobody_reaches_its_private_names():
+    [adapter] = [each for each in lightning_dopt.WorkerStrategy.__mro__ if "._lightning." in each.__module__]
+    private = set(filter(is_private, (*vars(adapter), *vars(lightning_dopt.WorkerStrategy()))))
+    for module in MODULES:
+        for node in nodes_of(module):
+            if isinstance(node, ast.AnnAssign | ast.arg) and node.annotation is not None:
+                assert not re.match(r"(self\.)?_?strategy: Any\b", ast.unparse(node)), (module, node.lineno)
+            if isinstance(node, ast.Attribute) and re.search(r"(strategy|rule)$", ast.unparse(node.value)):
+                assert node.attr not in private and not is_private(node.attr), (module, node.lineno)
+
+
+def test_lower_layers_name_no_argument_of_a_single_rule():
+    rules = [getattr(lightning_dopt.strategies, name) for name in lightning_dopt.strategies.__all__]
+    taken = {name for rule in rules for name in lightning_dopt.arguments.parameters_of(rule)}
+    # What the engine asks of any rule, and the words that it also has for things of its own.
+    common = {
+        *dir(lightning_dopt.WorkerStrategy),
+        *lightning_dopt.arguments.parameters_of(lightning_dopt.WorkerStrategy),
+    }
+    common |= {"directions", "memory", "period", "personal", "weight"}
+    own = "|".join(sorted(taken - common))
+    assert {"keep_best", "offload", "local_steps"} <= taken - common
+    # The migration has to name what format 1 saved.
+    texts = texts_of(module for module in LOWER if module.stem != "migration")
+    found = {name: re.findall(rf"[`\"']({own})[`\"'=]|(AGEM)", text) for name, text in texts.items()}
+    assert {name: words for name, words in found.items() if words} == {}
+
+
+def test_no_statement_is_packed_into_an_expression():
+    """Such as `for x in xs if condition else ():` and `a() if condition else b()`."""
+    for module in MODULES:
+        for node in nodes_of(module):
+            if isinstance(node, ast.For | ast.comprehension) and isinstance(node.iter, ast.IfExp):
+                assert "()" not in map(ast.unparse, (node.iter.body, node.iter.orelse)), (module, node.iter.lineno)
+            assert not (isinstance(node, ast.Expr) and isinstance(node.value, ast.IfExp)), (module, node.lineno)
 
 
 def lines_of_code(module):

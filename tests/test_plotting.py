@@ -87,7 +87,7 @@ def test_task_scores_stand_at_their_tasks_counted_from_one(ax):
     assert ax.images[0].get_clim() == (0, 1)
 
 
-@pytest.mark.parametrize(("by", "places"), [("step", [4, 19, 29]), ("Seconds", [2, 6, 9]), ("bytes", [50, 300, 450])])
+@pytest.mark.parametrize(("by", "places"), [("step", [5, 20, 30]), ("Seconds", [2, 6, 9]), ("bytes", [50, 300, 450])])
 def test_a_loggers_metric_is_placed_by_a_monitors_clock_and_bytes(ax, by, places):
     logger = CSVLogger("logs")
     for row in ACCURACY:
@@ -155,7 +155,7 @@ def test_a_loggers_step_meets_the_monitors_reading_of_the_same_step(sources):
     fit(Scored(), DecentralizedSGD(workers=2), None, loader(4), **options)
     runs = {"run": logger if sources == "logger" else [logger, traffic]}
     assert plotting.plot_runs(runs, "val_loss", by="simulated_seconds").lines[0].get_xdata() == pytest.approx([6, 12])
-    assert plotting.plot_runs(runs, "dopt/exchanges").lines[0].get_xydata().tolist() == [[3, 4], [5, 6]]
+    assert plotting.plot_runs(runs, "dopt/exchanges").lines[0].get_xydata().tolist() == [[4, 4], [6, 6]]
     assert [row["step"] for row in traffic.history] == [4, 6]
 
 

@@ -25,6 +25,3 @@ class Position:
     stage: Stage = "between"
     last: bool = False
     """Whether the epoch has no more batches."""
-
-    def next_epoch(self) -> None:
-        self.epoch, self.batch, self.stage, self.last = self.epoch + 1, 0, "between", False

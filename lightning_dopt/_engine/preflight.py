@@ -10,17 +10,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dopt import _plain, arguments
-from lightning_dopt._engine.budget import Budget, free_memory
+from lightning_dopt._changes import digests
+from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.layout import Layout
-from lightning_dopt._engine.rule import Rule, at_once, has_one_model, layout_at
+from lightning_dopt._engine.modes import Modes
+from lightning_dopt._engine.rule import Rule
+from lightning_dopt._engine.workers.budget import Budget, free_memory
 
 _MAY_DIFFER = ("seed", "cluster_environment", "timeout", "start_method", "process_group_backend")
 
 
 def layout_for(rule: Rule, transport: Transport, nodes: int, saved: Mapping[str, Any]) -> Layout:
     """The workers and groups. What the rule leaves open is as it was ``saved``, or else follows the machines."""
-    workers, group_size = rule.workers or max(saved.get("workers", 0), transport.size), rule.group_size
+    workers = rule.workers or max(saved.get("workers", 0), transport.size)
+    group_size = rule.group_size
     if rule.workers is None and workers == 1 and rule.needs_peers:
         transport.warn(
             f"{type(rule).__name__} has one worker, as there is one device, so there is nothing to exchange. Pass"
@@ -36,7 +39,7 @@ def layout_for(rule: Rule, transport: Transport, nodes: int, saved: Mapping[str,
     return Layout(workers, transport.size, transport.rank, int(group_size))
 
 
-def check_module(module: nn.Module, rule: Rule, layout: Layout, synchronises_batch_norm: bool) -> None:
+def check_module(module: nn.Module, rule: Rule, modes: Modes, layout: Layout, synchronises_batch_norm: bool) -> None:
     for entry, tensor in entries_of(module).items():
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
@@ -47,7 +50,11 @@ def check_module(module: nn.Module, rule: Rule, layout: Layout, synchronises_bat
             raise ValueError(
                 f"The trainable weight {entry} is a sparse tensor. Make it dense; its gradient may be sparse."
             )
-    like_ddp = has_one_model(rule) and not rule.needs_automatic_optimization and layout.workers == layout.processes
+    like_ddp = (
+        modes.schedule.held(layout).groups == 1
+        and not rule.needs_automatic_optimization
+        and layout.workers == layout.processes
+    )
     if not like_ddp and (synchronises_batch_norm or any(isinstance(m, nn.SyncBatchNorm) for m in module.modules())):
         raise ValueError(
             "`sync_batchnorm` needs all workers in the same forward pass at once, which only AllReduceSGD with one"
@@ -55,13 +62,13 @@ def check_module(module: nn.Module, rule: Rule, layout: Layout, synchronises_bat
         )
 
 
-def check_manual_optimization(rule: Rule, layout: Layout) -> None:
+def check_manual_optimization(rule: Rule, modes: Modes, layout: Layout) -> None:
     if rule.needs_automatic_optimization:
         raise ValueError(
             f"{type(rule).__name__} must be in charge of each update, so it can't work with manual"
             " optimization. Set `automatic_optimization = True` and return the loss."
         )
-    held = layout_at(rule, layout, 0)
+    held = modes.schedule.held(layout, 0)
     for workers in map(held.workers_of, range(held.processes)):
         if len({worker // held.group_size for worker in workers}) < len(workers):
             raise ValueError(
@@ -139,12 +146,14 @@ def copy_from_first(module: nn.Module, transport: Transport) -> None:
     """Give all processes process 0's weights. Those that they have already, such as pretrained ones, are not sent."""
     if not transport.alone():
         tensors = [tensor.data for tensor in entries_of(module).values() if tensor.layout == torch.strided]
-        sums = zip(*transport.from_all([_plain.checksum(tensor) for tensor in tensors]), strict=True)
-        transport.broadcast([tensor for tensor, theirs in zip(tensors, sums, strict=True) if len(set(theirs)) > 1])
+        everyones = transport.from_all(digests(dict(enumerate(tensors))))
+        differ = [number for number in range(len(tensors)) if len({theirs[number] for theirs in everyones}) > 1]
+        transport.broadcast([tensors[number] for number in differ])
 
 
 def budget_for(
     rule: Rule,
+    modes: Modes,
     layout: Layout,
     module: nn.Module,
     optimizers: Sequence[Optimizer],
@@ -161,11 +170,11 @@ def budget_for(
         for group in optimizer.param_groups:
             slots = 2 if not isinstance(optimizer, torch.optim.SGD) else 1 if group.get("momentum") else 0
             states += slots * sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
-    held = layout_at(rule, layout, math.inf)
+    held = modes.schedule.held(layout)
     workers = len(held.local)
     available = free_memory(device) / (processes_per_host if device.type == "cpu" else 1) + weights
     budget = Budget(workers, math.ceil(workers / held.group_size), available, device)
-    gradients = weights * min(workers, at_once(rule) or 1) if rule.runs_backward else 0
-    consensus = 0 if has_one_model(rule) else weights
+    gradients = weights * min(workers, modes.at_once) if rule.runs_backward else 0
+    consensus = modes.storage.bytes_to_show(weights)
     budget.claim(weights + states, workers * (buffers + (weights if keeps_gradients else 0)) + gradients + consensus)
     return budget

@@ -1,15 +1,12 @@
 """What the engine asks of an algorithm. ``WorkerStrategy`` is this, with arguments and tools."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lightning_dopt._engine.layout import Layout
-from lightning_dopt._engine.steps.batch import Batch
-from lightning_dopt._engine.steps.gradients import Gradients
+from lightning_dopt._engine.batch import Batch
+from lightning_dopt._engine.gradients import Gradients
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt.vector import Vector
 
@@ -33,19 +30,14 @@ class Rule:
     """False if the rule always gives ``batch.train`` an estimate."""
     needs_automatic_optimization: bool = False
     """True if the rule relies on one update for each step, or runs ``training_step`` several times for it."""
+    adjusts_gradients: bool = True
+    """False while ``adjust_gradients`` would do nothing, which saves calling it for every worker."""
     needs_peers: bool = True
     """False if the rule is of use with one worker, so that no warning is due."""
     epoch_fraction: float | None = None
     """If set, batches keep their members, an epoch has this share of its steps, and ``choose_batches`` fills it."""
-    workers_per_round: int | None = None
-    """In a federated rule: the size of a cohort, if it is known. ``vectorize`` makes room for that many."""
-    server_data: Any = None
-    """In a federated rule: the part of the training set that is withheld for ``world.clients.train_server``."""
-
-    @property
-    def is_federated(self) -> bool:
-        """Whether the rule has ``choose_cohort``. A step is then a round, and ``workers`` counts the clients."""
-        return type(self).choose_cohort is not Rule.choose_cohort
+    placement_arguments: Collection[str] = ("workers", "checkpoints", "vectorize", "same_start")
+    """The arguments that only say where and how the work is done. No saved state depends on them."""
 
     def start(self) -> None:
         """Called once the workers exist, before a checkpoint is loaded into them. Declare state and exchanges here."""
@@ -54,7 +46,7 @@ class Rule:
         """Called before the workers take ``step``, which counts from 1. Accumulated batches are one step."""
 
     def local_update(self, batch: Batch) -> None:
-        """Called for every batch, to train this process's workers on it. In a federated rule, it runs the round."""
+        """Called for every batch, to train this process's workers on it."""
         batch.train()
 
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
@@ -62,13 +54,6 @@ class Rule:
 
     def after_step(self, step: int) -> None:
         """Called after all of this process's workers have taken ``step``."""
-
-    def choose_cohort(self, round: int) -> Mapping[int, int]:
-        """The clients of a round, counted from 0, each with its number of batches. Writing it makes a rule federated.
-
-        It must give the same answer on all processes.
-        """
-        raise NotImplementedError
 
     def choose_batches(self, counts: Sequence[int], steps: int, done: int) -> np.ndarray:
         """With ``epoch_fraction``: for each worker, which of its ``counts[worker]`` batches it gets at each step.
@@ -108,24 +93,5 @@ class Rule:
         """The inverse of :meth:`state_dict`."""
 
 
-def has_one_model(rule: Rule) -> bool:
-    return math.isinf(rule.synchronous_steps)
-
-
-def at_once(rule: Rule) -> int:
-    """The most steps that ``vectorize`` runs as one, or 0 without it."""
-    return 2**31 if rule.vectorize is True else int(rule.vectorize)
-
-
-def has_shared_model(rule: Rule) -> bool:
-    return rule.is_federated or type(rule).shared_model is not Rule.shared_model
-
-
-def layout_at(rule: Rule, layout: Layout, step: float) -> Layout:
-    """The workers that are held in memory, and who shares weights, after ``step`` steps."""
-    if rule.is_federated:  # a process holds only the clients that it trains at once
-        seats = min(at_once(rule) or 1, math.ceil((rule.workers_per_round or layout.workers) / layout.processes))
-        return Layout(seats * layout.processes, layout.processes, layout.rank)
-    return (
-        replace(layout, group_size=layout.workers) if step < rule.synchronous_steps or has_one_model(rule) else layout
-    )
+def overrides(rule: Rule, hook: str) -> bool:
+    return getattr(getattr(rule, hook), "__func__", None) is not getattr(Rule, hook)

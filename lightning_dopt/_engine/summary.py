@@ -2,11 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_dopt._engine.budget import size_text
-from lightning_dopt._engine.comm.channel import Channel
-from lightning_dopt._engine.comm.coded import describe
-from lightning_dopt._engine.comm.sums import Field, nbytes
-from lightning_dopt._engine.rule import has_one_model
+from lightning_dopt._describing import size_text
 from lightning_dopt._engine.run import Run
 
 
@@ -15,17 +11,9 @@ def _span(values: Sequence[int]) -> str:
 
 
 def _engine_lines(run: Run) -> list[str]:
-    rule = run.rule
-    if not rule.runs_backward:
-        return ["forward passes run without autocast, whose rounding would drown them"] if run.calls.autocasts else []
-    if not has_one_model(rule):
-        return []
-    channel, schema = Channel("gradients", run.transport, rule.compression), run.population.weights.schema
-    if channel.codec is not None:
-        what = describe(channel, schema, len(run.layout.workers_of(0)), run.layout.processes)
-        return [f"bytes per exchange: {what}, at every step"]
-    fields = [Field.of_weights(channel, part, size) for part, size in schema.sizes.items()]
-    return [f"bytes per exchange: an all-reduce of {size_text(nbytes(fields))}, at every step"]
+    if not run.rule.runs_backward:
+        return ["forward passes run without autocast, whose rounding would drown them"] if run.loop.autocasts else []
+    return run.groups.describe()
 
 
 def summary(run: Run) -> str:
@@ -39,7 +27,7 @@ def summary(run: Run) -> str:
         f"{type(run.rule).__name__}: {workers} on {processes} ({each} per process){groups}",
         *run.rule.describe(),
         *_engine_lines(run),
-        *run.handles.describe(),
+        *run.exchanges.describe(),
         f"samples per worker: {' + '.join(sizes) or 'not known in advance'}",
         f"memory for worker state: about {size_text(run.budget.needed)} per process",
     ]
@@ -47,8 +35,9 @@ def summary(run: Run) -> str:
 
 
 def warn_if_never_exchanged(run: Run) -> None:
-    step, together = run.position.step, run.rule.synchronous_steps
-    if together < step < (first := together + run.handles.shortest_period()):
+    step = run.position.step
+    together = run.rule.synchronous_steps
+    if together < step < (first := together + run.exchanges.shortest_period()):
         run.transport.warn(
             f"The run ended at step {step}, before its `period` brought the first exchange at step {first}: the"
             " workers trained apart. Use a shorter period, or train for longer."

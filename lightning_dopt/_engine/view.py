@@ -8,151 +8,203 @@ import torch
 from torch import Tensor
 
 from lightning_dopt import _seeds
+from lightning_dopt._changes import digests
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.digest import digests
-from lightning_dopt._engine.exchanges.handle import Handles
-from lightning_dopt._engine.health import Health
-from lightning_dopt._engine.steps.turns import Turns
+from lightning_dopt._engine.exchanges.registry import Exchanges
+from lightning_dopt._engine.rule import Rule
+from lightning_dopt._engine.turns import Turns
 from lightning_dopt._engine.workers.consensus import Display
-from lightning_dopt._engine.workers.population import Population
-from lightning_dopt._engine.workers.records import on_host
-from lightning_dopt._engine.workers.sandbox import with_first_attributes
+from lightning_dopt._engine.workers.first import with_first_attributes
+from lightning_dopt._engine.workers.health import Health
+from lightning_dopt._engine.workers.roster import Roster
+from lightning_dopt._engine.workers.workers import Workers
+from lightning_dopt._plain import on_host
 from lightning_dopt.vector import Vector
 
 
-class Shown(NamedTuple):
+class Consensus(NamedTuple):
     weights: Vector
     buffers: Vector
     is_preview: bool
 
 
 class View:
-    """``consensus`` gives what to show, given whether that is final. With ``finish`` callbacks add the last touches."""
+    """With ``on_consensus``, callbacks may change the consensus before anything else sees it.
+
+    Attributes:
+        display: None while the module holds a worker's own weights.
+        latest: What is showing, or what was showing in a glance since which nothing has changed.
+    """
 
     def __init__(
         self,
-        population: Population,
-        transport: Transport,
+        rule: Rule,
+        workers: Workers,
+        roster: Roster,
         turns: Turns,
-        handles: Handles,
+        exchanges: Exchanges,
         health: Health,
-        consensus: Callable[[bool], Shown],
-        finish: Callable[[], None] | None,
+        transport: Transport,
+        on_consensus: Callable[[], None] | None,
     ) -> None:
-        self._population, self._transport, self._turns, self._handles = population, transport, turns, handles
-        self._health, self._consensus, self._finish = health, consensus, finish
+        self._rule = rule
+        self._workers = workers
+        self._module = workers.module
+        self._rows = workers.rows
+        self._roster = roster
+        self._turns = turns
+        self._exchanges = exchanges
+        self._health = health
+        self._transport = transport
+        self._on_consensus = on_consensus
         self.display: Display | None = None
-        self._is_preview = self._is_finished = False
-        self._latest: Shown | None = None
+        self.latest: Consensus | None = None
+        self._callbacks_have_run = False
         self._seen_at: object = None
-        """The workers as they were after a glance at ``_latest``. While they stay so, a further look sends nothing."""
+        """The workers as they were after a glance at ``latest``. While they stay so, a further look sends nothing."""
         self._last_edits: dict[str, Tensor] | None = None
 
-    def show(self, finished: bool = True, trusting: bool = False, final: bool = False) -> Display:
-        """``finished`` asks for the last touches. ``trusting`` allows weights that are not finite."""
+    def _consensus(self, end_of_fit: bool) -> Consensus:
+        preview = None if end_of_fit else self._rule.preview()
+        weights, buffers = preview or (self._rule.consensus(), None)
+        # Hooks may write to it, so it must be nobody's state.
+        schema = self._rows.weights
+        if weights and not (weights.parts and weights.schema is schema and not self._rows.holds(weights)):
+            weights = Vector.flat(schema).copy_(weights)
+        weights, mean_buffers = self._roster.consensus(weights)
+        if buffers is not None:
+            mean_buffers.load({name: own for name, own in buffers.named.items() if own.is_floating_point()})
+        return Consensus(weights, mean_buffers, preview is not None)
+
+    def _is_current(self, run_callbacks: bool, end_of_fit: bool) -> bool:
+        """Whether ``latest`` can be shown again."""
+        if self.latest is None or (end_of_fit and self.latest.is_preview):
+            return False
+        if self._callbacks_have_run and not run_callbacks:
+            return False
+        return self._seen_at is not None and self._seen_at == self._state()
+
+    def show_consensus(self, run_callbacks: bool = True, allow_nan: bool = False, end_of_fit: bool = False) -> Display:
         if self.display is not None:
             return self.display
-        population, transport = self._population, self._transport
+        module = self._module
+        transport = self._transport
         if self._turns.in_step:
-            population.collect()
+            module.capture()
         else:
-            population.reclaim()
-            population.share()
+            module.reclaim()
+            self._workers.share()
         with torch.no_grad():
-            population.frozen.audit(population.active.replica.written)
-            self._handles.receive()
-            fits = not (final and self._is_preview) and (finished or not self._is_finished)
-            is_current = fits and self._seen_at is not None and self._seen_at == self._state()
-            reports = transport.from_all((self._health.suspects(), set(population.frozen.originals), is_current))
-            if not trusting:
-                self._health.refuse([suspects for suspects, _, _ in reports])
-            written = {name for _, names, _ in reports for name in names}
-            if self._latest is None or not all(current for _, _, current in reports):
+            module.frozen.audit(module.active.replica.written)
+            self._exchanges.receive()
+            is_current = self._is_current(run_callbacks, end_of_fit)
+            reports = transport.from_all((self._health.suspects(), set(module.frozen.originals), is_current))
+            suspects, written, are_current = zip(*reports, strict=True)
+            if not allow_nan:
+                self._health.refuse(list(suspects))
+            if self.latest is None or not all(are_current):
                 self.forget()
-                self._latest, self._is_finished = self._consensus(final), False
-            (weights, buffers, self._is_preview), self._seen_at = self._latest, None
-            self.display = Display(population, transport, weights, buffers, written)
-        if finished and self._finish and not (self._is_finished or transport.isolated or self._turns.in_step):
-            self._is_finished = True
-            with with_first_attributes(population, transport):
-                self._finish()
+                self.latest = self._consensus(end_of_fit)
+                self._callbacks_have_run = False
+            self._seen_at = None
+            weights, buffers, _ = self.latest
+            self.display = Display(self._workers, transport, weights, buffers, set().union(*written))
+        is_due = run_callbacks and not (self._callbacks_have_run or transport.isolated or self._turns.in_step)
+        if is_due and self._on_consensus is not None:
+            self._callbacks_have_run = True
+            with with_first_attributes(self._workers, transport):
+                self._on_consensus()
         self.display.mark()
         return self.display
 
     def _state(self) -> object:
-        vectors = [vector for each in self._population.replicas for vector in (each.weights, each.buffers)]
+        vectors = [vector for each in self._rows.replicas for vector in (each.weights, each.buffers)]
         return digests(dict(enumerate(tensor for vector in vectors for tensor in vector.tensors)))
 
     def forget(self) -> None:
-        self._latest = self._seen_at = None
+        self.latest = None
+        self._seen_at = None
 
     def show_result(self) -> None:
         """When training ends. What hooks have changed in a preview goes on to the consensus itself."""
-        if self.display is None or not self._is_preview:
-            self.show(final=True)
+        if self.display is None or self.latest is None or not self.latest.is_preview:
+            self.show_consensus(end_of_fit=True)
             return
         self.display.share()
         edits = on_host(self.display.edits())
         self.display.withdraw()
-        self.display = self._latest = None
-        self.show(final=True)
+        self.display = None
+        self.forget()
+        self.show_consensus(end_of_fit=True)
         self.edit(edits)
 
     def edit(self, values: Mapping[str, Tensor]) -> None:
         """Change entries of what is showing, as a hook would."""
-        for name, tensor in (self._population.parameters | self._population.buffers.named).items():
+        for name, tensor in (self._module.parameters | self._module.buffers.named).items():
             if name in values:
                 tensor.data.copy_(values[name])
 
     def hide(self) -> None:
-        if self.display is not None:
-            display, self.display = self.display, None
+        if (display := self.display) is not None:
+            self.display = None
             with torch.no_grad():
                 display.close()
 
     @contextmanager
-    def glance(self, finished: bool = True) -> Iterator[None]:
+    def glance(self, run_callbacks: bool = True) -> Iterator[None]:
         """The consensus, and afterwards whatever was showing before."""
         if self.display is not None:
             yield
             return
-        with _seeds.preserved(self._population.device):
-            self.show(finished)
+        with _seeds.preserved(self._rows.device):
+            self.show_consensus(run_callbacks)
         try:
             yield
         finally:
-            display, self.display = self.show(finished), None
+            display = self.show_consensus(run_callbacks)
+            self.display = None
             with torch.no_grad():
                 if self._turns.in_step:
                     display.withdraw()
-                elif not display.close() and not self._transport.alone() and not display.shows_own_weights:
+                elif not display.close() and not self._transport.alone() and display.copies_weights:
                     self._seen_at = self._state()
             if self._seen_at is None:
                 self.forget()
 
     def for_every_replica(self, call: Callable[[], Any]) -> None:
         """A call on an optimizer that changes the weights by its state, made outside the workers' turns."""
-        population, showing = self._population, self.display is not None
-        if self._turns.current is not None or population.loose:
+        if self._turns.current is not None or self._rows.storage.stays_in_module:
             call()
             return
+        was_showing = self.display is not None
         self.hide()
-        with nullcontext() if self._turns.in_step else population.stepping():
-            for replica in population.replicas:
-                population.switch(replica.members[0])
+        with nullcontext() if self._turns.in_step else self._workers.stepping():
+            for replica in self._rows.replicas:
+                self._module.activate(replica.members[0])
                 call()
-        if showing:
-            with _seeds.preserved(population.device):
-                self.show()
+        if was_showing:
+            with _seeds.preserved(self._rows.device):
+                self.show_consensus()
 
     def edits(self) -> dict[str, Tensor]:
         """Changes to the consensus that the workers have yet to get. Other changes are passed on now."""
         if self._last_edits is not None:
             return self._last_edits
+        if self.display is None:
+            if not self._turns.in_step:
+                self._workers.share()
+            return {}
         if not self._turns.in_step:
-            self.display.share() if self.display else self._population.share()
-        return on_host(self.display.edits()) if self.display else {}
+            self.display.share()
+        return on_host(self.display.edits())
 
     def ignore_further_edits(self) -> None:
         """The hooks to come run only because training stops here. A resumed run must not feel them."""
         self._last_edits = self.edits()
+
+    def close(self) -> None:
+        """Leave the module with ordinary tensors of its own, which hold what is showing."""
+        if self.display is not None:
+            self.display.hand_over()
+        self.display = None
+        self.forget()

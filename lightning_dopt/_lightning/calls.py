@@ -5,8 +5,9 @@ itself, and a simulation pays that for every worker. Where nobody listens to tho
 to what they would end in.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,13 +15,14 @@ from lightning.pytorch import plugins
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer import call
 from torch import Tensor
-from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dopt._engine.loop import Adjust
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.counters import StepCounters
-from lightning_dopt._lightning.host import TrainerHost
+from lightning_dopt._lightning.module_calls import TrainerCalls
 from lightning_dopt._patching import patched
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -39,16 +41,15 @@ _STRATEGY_METHODS = ("batch_to_device", "training_step", "pre_backward", "backwa
 _STOCK_PRECISIONS = (plugins.Precision, plugins.DoublePrecision, plugins.HalfPrecision, plugins.MixedPrecision)
 
 
-class LightningCalls(TrainerHost):
-    """The engine's ``Calls``, through Lightning."""
+class LightningCalls(TrainerCalls):
+    """The engine's ``TrainingLoop``, through Lightning."""
 
-    counts_steps = True
-
-    def __init__(self, trainer: pl.Trainer) -> None:
-        super().__init__(trainer)
-        module, self._plugin = trainer.lightning_module, trainer.precision_plugin
+    def __init__(self, trainer: pl.Trainer, is_trial: bool) -> None:
+        super().__init__(trainer, is_trial)
+        module = trainer.lightning_module
+        self._plugin = trainer.precision_plugin
         self._loop: Any = trainer.fit_loop.epoch_loop
-        self.counters = StepCounters(self._loop, self.automatic)
+        self._counters = StepCounters(self._loop, self.automatic)
         owners = module, getattr(trainer, "datamodule", None)
         self.has_transfer_hook = any(hooks.defines(owner, *_TRANSFER_HOOKS) for owner in owners)
         self.has_start_hook = hooks.defines(module, "on_train_batch_start")
@@ -69,7 +70,16 @@ class LightningCalls(TrainerHost):
         hooks.call_module(self._trainer, "on_train_batch_end", outputs, batch, index)
 
     def training_step(self, batch: Any, index: int) -> Any:
-        return hooks.call_strategy(self._trainer, "training_step", *self._arguments(batch, index))
+        return call._call_strategy_hook(self._trainer, "training_step", *self._arguments(batch, index))
+
+    def log_for_step(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        attributes = vars(self._module)
+        previous = attributes["_current_fx_name"]
+        attributes["_current_fx_name"] = "training_step"
+        try:
+            self._module.log(name, value, *args, **kwargs)
+        finally:
+            attributes["_current_fx_name"] = previous
 
     def read_output(self, output: Any) -> tuple[Tensor | None, dict[str, Any]]:
         if self.accumulation() == 1 and isinstance(output, Tensor):  # dividing by one would lengthen the graph
@@ -85,19 +95,22 @@ class LightningCalls(TrainerHost):
         if backward := self._loop.automatic_optimization._make_backward_fn(self._trainer.optimizers[0]):
             backward(loss)
 
-    def optimizer_step(self, index: int, closure: Callable[[], Tensor | None]) -> None:
+    def optimizer_step(self, index: int, closure: Callable[[], Tensor | None], adjust: Adjust | None) -> None:
+        """The driver has put ``adjust`` into the precision plugin, where any step of an optimizer meets it."""
         self._loop.automatic_optimization._optimizer_step(index, closure)
 
     def manual_step(self, batch: Any, index: int) -> dict[str, Any]:
         return self._loop.manual_optimization.run(dict(enumerate(self._arguments(batch, index))))
 
+    def counting(self, ends_step: bool, as_one: bool) -> AbstractContextManager[None]:
+        """Around a batch of all workers. With ``as_one``, it is one update however many they make."""
+        return self._counters.step(as_one)
+
     def begin_update(self) -> None:
-        if self.counts_steps:
-            self.counters.rewind()
+        self._counters.rewind()
 
     def end_update(self) -> None:
-        if self.counts_steps:
-            self.counters.note()
+        self._counters.note()
 
     def delaying_after_backward(self) -> AbstractContextManager[None]:
         return patched((self._plugin, "post_backward", lambda loss, _: loss.detach()))
@@ -113,11 +126,25 @@ class LightningCalls(TrainerHost):
 
 
 class DirectCalls(LightningCalls):
-    counts_steps = False
+    def __init__(self, trainer: pl.Trainer, is_trial: bool) -> None:
+        super().__init__(trainer, is_trial)
+        self._device = trainer.strategy.root_device
 
-    def __init__(self, trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]) -> None:
-        super().__init__(trainer)
-        self._device, self._adjust_gradients = trainer.strategy.root_device, adjust_gradients
+    @override
+    @contextmanager
+    def counting(self, ends_step: bool, as_one: bool) -> Iterator[None]:
+        """These calls go round Lightning's counting, so there is nothing to take back."""
+        yield
+        if ends_step:
+            self._loop.automatic_optimization.optim_progress.optimizer.step.increment_by(1)
+
+    @override
+    def begin_update(self) -> None:
+        pass
+
+    @override
+    def end_update(self) -> None:
+        pass
 
     @override
     def is_unwatched(self) -> bool:
@@ -135,7 +162,8 @@ class DirectCalls(LightningCalls):
     @override
     def training_step(self, batch: Any, index: int) -> Any:
         attributes = vars(self._module)
-        previous, attributes["_current_fx_name"] = attributes["_current_fx_name"], "training_step"
+        previous = attributes["_current_fx_name"]
+        attributes["_current_fx_name"] = "training_step"
         with self._plugin.train_step_context():
             output = self._module.training_step(*self._arguments(batch, index))
         attributes["_current_fx_name"] = previous
@@ -152,22 +180,24 @@ class DirectCalls(LightningCalls):
             loss.backward()
 
     @override
-    def optimizer_step(self, index: int, closure: Callable[[], Tensor | None]) -> None:
+    def optimizer_step(self, index: int, closure: Callable[[], Tensor | None], adjust: Adjust | None) -> None:
         optimizer = self._trainer.optimizers[0]
+        if self._trainer.gradient_clip_val:
+            adjust = partial(self._plugin._after_closure, self._module)  # which adjusts them first
 
-        def gradients() -> Tensor | None:
+        def adjusted() -> Tensor | None:
             loss = closure()
-            if self._trainer.gradient_clip_val:
-                self._plugin._after_closure(self._module, optimizer)  # which adjusts them first
-            else:
-                self._adjust_gradients(optimizer)
+            assert adjust is not None
+            adjust(optimizer)
             return loss
 
-        optimizer.step(closure=gradients)  # type: ignore[arg-type]
+        optimizer.step(closure=closure if adjust is None else adjusted)  # type: ignore[arg-type]
 
 
-def calls_for(trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]) -> LightningCalls:
-    module, strategy, plugin = trainer.lightning_module, trainer.strategy, trainer.precision_plugin
+def calls_for(trainer: pl.Trainer, is_trial: bool) -> LightningCalls:
+    module = trainer.lightning_module
+    strategy = trainer.strategy
+    plugin = trainer.precision_plugin
     listeners = (module, getattr(trainer, "datamodule", None), *hooks.callbacks_of(trainer))
     direct = (
         module.automatic_optimization
@@ -177,4 +207,4 @@ def calls_for(trainer: pl.Trainer, adjust_gradients: Callable[[Optimizer], None]
         and all(getattr(type(strategy), name) is getattr(DDPStrategy, name) for name in _STRATEGY_METHODS)
         and not any(hooks.defines(listener, *_HOOKS) for listener in listeners)
     )
-    return DirectCalls(trainer, adjust_gradients) if direct else LightningCalls(trainer)
+    return DirectCalls(trainer, is_trial) if direct else LightningCalls(trainer, is_trial)

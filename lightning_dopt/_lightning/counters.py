@@ -9,11 +9,14 @@ from lightning_dopt._engine.position import Position
 
 def position_of(fit_loop: Any, resuming: bool) -> Position:
     """The best that can be read from Lightning's own counters."""
-    epochs, progress = fit_loop.epoch_progress.current, fit_loop.epoch_loop.batch_progress
-    batches, step = progress.total.processed, fit_loop.epoch_loop._batches_that_stepped
+    epochs = fit_loop.epoch_progress.current
+    progress = fit_loop.epoch_loop.batch_progress
+    batches = progress.total.processed
+    step = fit_loop.epoch_loop._batches_that_stepped
     position = Position(epochs.processed, 0, batches, batches, step)
     if resuming and epochs.started > epochs.processed:
-        position.batch, position.last = progress.current.processed, progress.is_last_batch
+        position.batch = progress.current.processed
+        position.last = progress.is_last_batch
         position.stage = "stepped" if progress.total.processed > progress.total.completed else "ready"
         position.step += position.stage == "stepped"
     return position
@@ -21,7 +24,8 @@ def position_of(fit_loop: Any, resuming: bool) -> Position:
 
 def set_counters(fit_loop: Any, position: Position) -> None:
     epoch_loop = fit_loop.epoch_loop
-    begun, closed = position.stage != "between", position.stage == "closed"
+    begun = position.stage != "between"
+    closed = position.stage == "closed"
     for epochs in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
         epochs.ready = epochs.started = position.epoch + begun
         epochs.processed = epochs.completed = position.epoch + closed
@@ -29,7 +33,8 @@ def set_counters(fit_loop: Any, position: Position) -> None:
     for batches, count in ((progress.total, position.batches), (progress.current, position.batch)):
         batches.ready = batches.started = batches.processed = batches.completed = count
     progress.is_last_batch = position.last
-    automatic, manual = epoch_loop.automatic_optimization, epoch_loop.manual_optimization
+    automatic = epoch_loop.automatic_optimization
+    manual = epoch_loop.manual_optimization
     for loop in (fit_loop, epoch_loop, epoch_loop.val_loop, automatic, manual):
         loop.on_iteration_done()  # which ends Lightning's own way of resuming
 
@@ -57,7 +62,10 @@ class StepCounters:
             yield
         finally:
             self._write(self._start)
-        self._steps.increment_by(1) if as_one else self._write(self._furthest)
+        if as_one:
+            self._steps.increment_by(1)
+        else:
+            self._write(self._furthest)
 
     def rewind(self) -> None:
         self._write(self._start)

@@ -1,7 +1,6 @@
 """Calling hooks, and knowing which are worth calling."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
@@ -68,15 +67,6 @@ def call_our_hook(trainer: pl.Trainer, hook: str, *args: Any) -> None:
     for callback in callbacks_of(trainer):
         if hasattr(callback, hook):
             getattr(callback, hook)(trainer, trainer.lightning_module, *args)
-
-
-def profiled(trainer: pl.Trainer, name: str) -> AbstractContextManager[Any]:
-    return trainer.profiler.profile(name)  # type: ignore[attr-defined]
-
-
-def is_tuning(trainer: pl.Trainer) -> bool:
-    """Whether this run is one of the Tuner's trials, which it marks by taking the callbacks away."""
-    return callbacks_of(trainer) is not getattr(trainer.strategy, "_callbacks", callbacks_of(trainer))
 
 
 def is_log_step(trainer: pl.Trainer) -> bool:

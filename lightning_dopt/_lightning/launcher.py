@@ -12,20 +12,23 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_dopt._engine import saving
+from lightning_dopt._engine.checkpoint import saving
 from lightning_dopt._engine.comm import states
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.counters import position_of, set_counters
+from lightning_dopt._lightning.parts import parts_of
 
 
 def _in_child(function: Callable[..., Any], trainer: pl.Trainer, *args: Any, **kwargs: Any) -> Any:
-    strategy: Any = trainer.strategy
-    launcher, result = strategy.launcher, None
+    launcher = trainer.strategy.launcher
+    assert isinstance(launcher, Launcher)
+    result = None
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if launcher._start_method == "fork":
         torch.set_num_threads(1)  # OpenMP hangs in a forked child if the parent has used its threads
@@ -38,34 +41,35 @@ def _in_child(function: Callable[..., Any], trainer: pl.Trainer, *args: Any, **k
             raise
         trainer._teardown()
         launcher.terminated = True
-    if trainer.state.fn == "fit" and strategy._saved is not None:
-        launcher.gathered = (
-            strategy._saved.header,
-            dict(states.to_first(strategy._transport, iter(strategy._saved.records))),
-        )
+    checkpointer = parts_of(trainer).checkpointer
+    if trainer.state.fn == "fit" and (saved := checkpointer.saved) is not None:
+        launcher.gathered = saved.header, dict(states.to_first(checkpointer.transport(), iter(saved.records)))
     return result
 
 
 class Launcher(_MultiProcessingLauncher):
+    """``prepare`` is called with the Trainer before the processes start."""
+
     terminated = False
     gathered: tuple[dict[str, Any], dict[int, Any]] | None = None
+
+    def __init__(self, strategy: DDPStrategy, start_method: Any, prepare: Callable[[pl.Trainer], None]) -> None:
+        super().__init__(strategy, start_method)
+        self._prepare = prepare
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         if trainer is None:
             return super().launch(function, *args, **kwargs)
-        strategy: Any = trainer.strategy
-        strategy._install(trainer)
-        if trainer.state.fn == "fit":
-            strategy._check_processes()
-            strategy._saved, strategy._from_children = None, {}
+        self._prepare(trainer)
+        checkpointer = parts_of(trainer).checkpointer
         self._already_fit = self.terminated = False
-        strategy._may_save = False
+        checkpointer.may_save = False
         with self._passing_on_sigterm():
             result = super().launch(partial(_in_child, function, trainer), *args, trainer=trainer, **kwargs)
         if self.terminated:
             raise SIGTERMException
-        strategy._may_save = True
+        checkpointer.may_save = True
         return result
 
     @contextmanager
@@ -104,10 +108,10 @@ class Launcher(_MultiProcessingLauncher):
         super().update_main_process_results(trainer, extra)
         self.terminated = extra["terminated"]
         if "run" in extra:
-            strategy: Any = trainer.strategy
-            header, records, strategy._from_children, loops = torch.load(extra["run"], "cpu", weights_only=False)
+            checkpointer = parts_of(trainer).checkpointer
+            header, records, checkpointer.from_children, loops = torch.load(extra["run"], "cpu", weights_only=False)
             with suppress(OSError):
                 os.remove(extra["run"])
-            strategy._saved = saving.Saved(header, list(records.items()))
+            checkpointer.saved = saving.Saved(header, list(records.items()))
             trainer.fit_loop.load_state_dict(loops)
             set_counters(trainer.fit_loop, position_of(trainer.fit_loop, resuming=False))

@@ -26,7 +26,10 @@ class WorkerLoader:
         vars(self).update(source=source, ready=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        vars(self).update({name: value}) if name == "ready" else setattr(self.source.loader, name, value)
+        if name == "ready":
+            vars(self)[name] = value
+        else:
+            setattr(self.source.loader, name, value)
 
     def __len__(self) -> int:
         if self.source.steps is None:
@@ -68,7 +71,8 @@ def _combine(combined: Any, batches: Sequence[Any]) -> Any:
 
 
 def loaders_of(trainer: pl.Trainer) -> Loaders:
-    combined, limit = trainer.fit_loop._combined_loader, trainer.limit_train_batches
+    combined = trainer.fit_loop._combined_loader
+    limit = trainer.limit_train_batches
     if combined is None:
         return Loaders([], 0, [], tuple)
     if combined._mode == "sequential":
@@ -80,7 +84,7 @@ def loaders_of(trainer: pl.Trainer) -> Loaders:
         combine=itemgetter(0) if isinstance(combined.iterables, WorkerLoader) else partial(_combine, combined),
         mode=combined._mode,
         repeats=bool(trainer.overfit_batches),  # type: ignore[attr-defined]
-        client_limit=limit if isinstance(limit, int) else None,
+        batch_limit=limit if isinstance(limit, int) else None,
         outlasts_run=isinstance(limit, int) and 0 <= trainer.max_steps * trainer.accumulate_grad_batches <= limit,
     )
 

@@ -12,8 +12,8 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
 from lightning_dopt._engine.comm.agreement import Rendezvous
-from lightning_dopt._engine.steps.turns import Turn, Turns
-from lightning_dopt._patching import patched
+from lightning_dopt._engine.turns import Turn, Turns
+from lightning_dopt._patching import Patch
 
 _REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
 
@@ -59,23 +59,38 @@ class Logs:
     """
 
     def __init__(self, trainer: pl.Trainer, rendezvous: Rendezvous, turns: Turns) -> None:
-        self._trainer, self._rendezvous, self._turns = trainer, rendezvous, turns
-        self._transport, self._recordings = rendezvous.transport, 0
+        self._trainer = trainer
+        self._rendezvous = rendezvous
+        self._turns = turns
+        self._transport = rendezvous.transport
+        self._recordings = 0
         self._posted: list[str] = []
         self._results: Any = trainer.fit_loop.epoch_loop._results
         self._entries: dict[tuple[str, str], _Entry] = {}
         self._synced = False
+        self._is_recording = False
+        self._log = self._results.log
+        self.is_handing_over = False
+        """While it is set, the strategy must not reduce what Lightning asks it to: that has been done."""
+
+    def patch(self) -> Patch:
+        return self._results, "log", self._record
 
     @torch.compiler.disable
     def _record(self, fx: str, name: str, value: Any, batch_size: int | None = None, **options: Any) -> None:
+        if not self._is_recording:
+            self._log(fx, name, value, batch_size=batch_size, **options)
+            return
         entry = self._entries.get((fx, name))
         if entry is None:
             entry = self._entries[fx, name] = _Entry(options, is_metric=not isinstance(value, Tensor))
-        turns: Sequence[Turn | None] = [self._turns.current] if self._turns.together is None else self._turns.together
-        rows = self._turns.logged_rows
+        turns: Sequence[Turn | None] = [self._turns.current]
+        rows = None
+        if self._turns.logged_rows is not None:
+            turns, rows = self._turns.logged_rows
         value = value._forward_cache if entry.is_metric else value
         if isinstance(value, Tensor) and isinstance(rows, Tensor):
-            values = rows.detach().to(value.dtype).reshape(len(turns), *value.shape).clone().unbind()
+            values = rows.detach().to(value.dtype).reshape(len(turns), *value.shape).unbind()
         else:
             values = (self._turns.kept(value),) * len(turns)
         if options["on_epoch"] and not entry.is_metric:
@@ -89,25 +104,34 @@ class Logs:
     @contextmanager
     def recording(self, everywhere: bool = False) -> Iterator[None]:
         """With ``everywhere``, all processes log the values of all workers."""
-        self._entries, self._recordings = {}, self._recordings + 1
-        with patched((self._results, "log", self._record)):
+        self._entries = {}
+        self._recordings = self._recordings + 1
+        self._is_recording = True
+        try:
             yield
+        finally:
+            self._is_recording = False
         entries = self._entries
         synced = {key: e for key, e in entries.items() if e.options["sync_dist"] and e.options["on_step"]}
         synced = {key: e for key, e in synced.items() if not e.is_metric and not e.options["rank_zero_only"]}
         if self._transport.size > 1 and everywhere:
-            entries, synced = self._merge(self._transport.from_all(_portable(entries))), {}
+            entries = self._merge(self._transport.from_all(_portable(entries)))
+            synced = {}
         elif self._transport.size > 1 and (synced or self._synced or self._turns.skipped):
             synced = self._with_others(synced)
-        with patched((self._trainer.strategy, "_syncing", False)):
+        self.is_handing_over = True
+        try:
             for key, entry in (synced | entries).items():
                 own = entry if key in entries else entry.without_weight()
                 self._hand_over(*key, own, synced.get(key, entry), sync=not everywhere)
+        finally:
+            self.is_handing_over = False
         self._entries = {}
 
     def _with_others(self, synced: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
         """Through the key-value store. A process that skipped its step can't know whether a collective is due."""
-        topic, own = f"log/{self._recordings}", _portable(synced)
+        topic = f"log/{self._recordings}"
+        own = _portable(synced)
         self._rendezvous.post(topic, own)
         if not synced and not (self._synced and self._turns.skipped):
             self._posted.append(topic)
@@ -138,7 +162,8 @@ class Logs:
 
     def _hand_over(self, fx: str, name: str, entry: _Entry, whole: _Entry, sync: bool) -> None:
         """The epoch's value grows by ``entry``, and the step's value is that of ``whole``."""
-        reduction, options = entry.reduction(), entry.options
+        reduction = entry.reduction()
+        options = entry.options
         values = [whole.latest[turn] for turn in sorted(whole.latest)]
         value: Any = None if not values else values[0] if len(values) == 1 else reduction(_stack(values), dim=0)
         step = value = value[0] if isinstance(value, tuple) else value
@@ -152,6 +177,6 @@ class Logs:
                 value = _stack(value * (count / size) for value, count in entry.weighted).sum()
             else:
                 value = reduction(_stack(value for value, _ in entry.weighted))
-        self._results.log(fx, name, value, batch_size=size, **options | ({} if sync else {"sync_dist": False}))
+        self._log(fx, name, value, batch_size=size, **options | ({} if sync else {"sync_dist": False}))
         if options["on_step"] and step is not None and step is not value:
             self._results[f"{fx}.{name}"]._forward_cache = step

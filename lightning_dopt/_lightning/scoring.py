@@ -15,30 +15,34 @@ from torchmetrics import Metric
 
 from lightning_dopt import _seeds
 from lightning_dopt._engine.data.matching import Matcher, unsplit
+from lightning_dopt._engine.module.sandbox import with_worker_weights
 from lightning_dopt._engine.run import Run
-from lightning_dopt._engine.workers.sandbox import standing_in
-from lightning_dopt._patching import nothing, patched
+from lightning_dopt._patching import Patch, nothing, patched
 from lightning_dopt._seeds import Stream
 
 
 @contextmanager
 def _unseen(trainer: pl.Trainer) -> Iterator[None]:
-    loop, connector, stage = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector, trainer.state.stage
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    connector = trainer._logger_connector
+    stage = trainer.state.stage
     # The progress bar stays, deaf to the hooks: Rich draws from a thread, which looks for it among the callbacks.
     bars = [bar] if (bar := trainer.progress_bar_callback) is not None else []
-    hidden: list[tuple[Any, str, Any]] = [
+    hidden: list[Patch] = [
         (trainer, "callbacks", bars),
         *((bar, hook, nothing) for bar in bars for hook in vars(pl.Callback) if hook.startswith("on_validation")),
         (loop, "_has_run", loop._has_run),
     ]
     hidden += [(connector, name, {}) for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")]
     with patched(*hidden, (connector, "_first_loop_iter", None)), _seeds.preserved(trainer.strategy.root_device):
-        loggers, trainer.loggers = trainer.loggers, [DummyLogger() for _ in trainer.loggers]
+        loggers = trainer.loggers
+        trainer.loggers = [DummyLogger() for _ in trainer.loggers]
         trainer.validating = True
         try:
             yield
         finally:
-            trainer.state.stage, trainer.loggers = stage, loggers
+            trainer.state.stage = stage
+            trainer.loggers = loggers
 
 
 def validate_now(trainer: pl.Trainer) -> list[dict[str, Any]]:
@@ -55,7 +59,8 @@ def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
 
 def _validate_alone(trainer: pl.Trainer, loaders: Any, seed: int) -> dict[str, float]:
     """As if there were no other process, since each has its own workers to score."""
-    epoch_loop, strategy = trainer.fit_loop.epoch_loop, trainer.strategy
+    epoch_loop = trainer.fit_loop.epoch_loop
+    strategy = trainer.strategy
     loop = type(epoch_loop.val_loop)(trainer, TrainerFn.FITTING, RunningStage.VALIDATING, False, False)
     loop._data_source.instance = loaders
     metrics = [each for each in trainer.lightning_module.modules() if isinstance(each, Metric)]
@@ -82,16 +87,17 @@ def validate_workers(trainer: pl.Trainer, run: Run, matched: bool) -> dict[str, 
         loaders = loaders.iterables if isinstance(loaders, CombinedLoader) else loaders
         loaders = apply_to_collection(loaders, DataLoader, unsplit)
         matcher = Matcher(run.feed.sources, CombinedLoader(loaders).flattened, run.seeds) if matched else None
-    with run.view.glance(finished=False):
-        run.view.show().share()
-        seed, common = run.seeds.of(Stream.PROBE, run.position.batches), None
+    with run.view.glance(run_callbacks=False):
+        run.view.show_consensus().share()
+        seed = run.seeds.of(Stream.PROBE, run.position.batches)
+        common = None
         for worker, entries, attributes in run.roster.models():
-            is_common = not (matcher or entries or attributes)  # a client that is the same as the server
+            is_common = not (matcher or entries or attributes)  # it has nothing of its own
             if is_common and common is not None:
                 scores[worker] = common
                 continue
             own = apply_to_collection(loaders, DataLoader, matcher.share, worker) if matcher else loaders
-            with standing_in(run.population, run.roster.defaults() | entries, attributes):
+            with with_worker_weights(run.module, run.roster.defaults() | entries, attributes):
                 scores[worker] = _validate_alone(trainer, own, seed)
             common = scores[worker] if is_common else common
     everyones = {worker: own for theirs in run.transport.from_all(scores) for worker, own in theirs.items()}

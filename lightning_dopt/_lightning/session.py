@@ -1,190 +1,318 @@
-"""One run of the fit loop: the engine's ``Run``, and what Lightning's loop does around each of its batches."""
+"""One call of ``fit``: agreeing on the run, and its life. The Tuner has several runs in one."""
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+import torch
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.utils.data import DataLoader
 
-from lightning_dopt import _seeds
-from lightning_dopt._engine.budget import Budget
-from lightning_dopt._engine.comm.transport import is_network_error
+from lightning_dopt._describing import arguments_of, call_of, plain_of
+from lightning_dopt._engine import preflight
+from lightning_dopt._engine.checkpoint import saving
+from lightning_dopt._engine.checkpoint.resume import Resume
+from lightning_dopt._engine.comm.agreement import Rendezvous
+from lightning_dopt._engine.comm.layout import Layout
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.shielding import Shielded, shielded
+from lightning_dopt._engine.data.sources import Context
+from lightning_dopt._engine.modes import Modes, modes_of
+from lightning_dopt._engine.module.optimizers import copy_state, with_inner
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
-from lightning_dopt._engine.run import Run, Setting, Surroundings
-from lightning_dopt._engine.steps.updates import EndEpoch
-from lightning_dopt._engine.workers.state_edits import fingerprint
+from lightning_dopt._engine.run import Run, Setting
+from lightning_dopt._engine.summary import summary, warn_if_never_exchanged
+from lightning_dopt._engine.workers.budget import Budget
 from lightning_dopt._lightning import hooks, stock_callbacks
-from lightning_dopt._lightning.calls import calls_for
-from lightning_dopt._lightning.loaders import loaders_of
-from lightning_dopt._lightning.logs import Logs
-from lightning_dopt._lightning.stopping import Stopper
+from lightning_dopt._lightning.checkpointer import Checkpointer
+from lightning_dopt._lightning.counters import position_of, set_counters
+from lightning_dopt._lightning.driver import Driver
+from lightning_dopt._lightning.hook_watch import HookWatch
+from lightning_dopt._lightning.loaders import WorkerLoader, give_loaders_back, training_loaders
+from lightning_dopt._lightning.loop_state import add_loop_state, restore_loop_state
+from lightning_dopt._lightning.pace import pace_of
 from lightning_dopt._patching import patched
-from lightning_dopt._seeds import Stream
+from lightning_dopt._seeds import derive
 
-# Lightning's own bookkeeping on the module.
-_UNWATCHED = {"log", *(name for name in vars(pl.LightningModule()).keys() - vars(nn.Module()) if name.startswith("_"))}
-_EPOCH_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
+_SHARED_SETTINGS = (
+    "accumulate_grad_batches",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+    "limit_val_batches",
+    "max_epochs",
+    "max_steps",
+    "precision",
+    "val_check_interval",
+)
+
+
+def not_dealt_yet() -> RuntimeError:
+    return RuntimeError(
+        "The training data is dealt out once the workers are known. Ask for `estimated_stepping_batches` in"
+        " `configure_optimizers` or later."
+    )
 
 
 class Session:
+    """``equip`` is called with each run, before the rule starts.
+
+    Attributes:
+        setting: None until the processes have agreed.
+        driver: None but while the fit loop runs.
+        made_in_start: The rule's attributes that last only as long as the run.
+    """
+
     def __init__(
-        self,
-        rule: Rule,
-        trainer: pl.Trainer,
-        setting: Setting,
-        budget: Budget,
-        position: Position,
-        saved: dict[str, Any] | None,
+        self, rule: Rule, trainer: pl.Trainer, checkpointer: Checkpointer, equip: Callable[[Run], None]
     ) -> None:
-        self._trainer, callbacks = trainer, hooks.callbacks_of(trainer)
-        self._loop: Any = trainer.fit_loop.epoch_loop
-        self._calls = calls_for(trainer, lambda optimizer: self.run.adjust_gradients(optimizer))
-        listening = any(hooks.defines(each, "on_before_exchange", "on_after_exchange") for each in callbacks)
-        finishing = any(hasattr(each, "on_consensus") for each in callbacks)
-        surroundings = Surroundings(
-            loaders=partial(loaders_of, trainer),
-            budget=budget,
-            on_exchange=partial(hooks.call_our_hook, trainer) if listening else None,
-            on_consensus=partial(hooks.call_our_hook, trainer, "on_consensus") if finishing else None,
-            unwatched=_UNWATCHED,
-            outsiders=[trainer, trainer.strategy, trainer.precision_plugin, *trainer.loggers, *callbacks],
+        self._rule = rule
+        self._trainer = trainer
+        self._checkpointer = checkpointer
+        self._equip = equip
+        self._pace = pace_of(rule, trainer)
+        self._hook_watch: HookWatch | None = HookWatch(trainer)
+        self._until_teardown = ExitStack()
+        self._until_teardown.callback(self._hook_watch.close)
+        self._callbacks = hooks.callbacks_of(trainer)
+        self._loaders_dealt = 0
+        self.setting: Setting | None = None
+        self.driver: Driver | None = None
+        self.made_in_start: frozenset[str] = frozenset()
+
+    @property
+    def run(self) -> Run | None:
+        return None if self.driver is None else self.driver.run
+
+    # Setting up
+
+    def note_reading_of_world_size(self, processes: int) -> None:
+        workers = self.setting.layout.workers if self.setting else self._rule.workers or processes
+        if self._hook_watch is not None and workers != processes:
+            self._hook_watch.warn_of_world_size(processes, workers)
+
+    def agree(self, transport: Transport, synchronises_batch_norm: bool) -> Setting:
+        """Settle the modes, workers, groups and seeds, the same on all processes."""
+        rule = self._rule
+        trainer = self._trainer
+        resume = self._checkpointer.resume
+        self._callbacks = hooks.callbacks_of(trainer)
+        saved = resume.of(rule) if resume else {}
+        modes = modes_of(rule)
+        layout = preflight.layout_for(rule, transport, trainer.num_nodes, saved)
+        self._check_trainer(modes, layout, synchronises_batch_norm)
+        if not transport.alone():
+            settings = {name: getattr(trainer, name) for name in _SHARED_SETTINGS}
+            facts = preflight.facts_of(rule, trainer.lightning_module, settings)
+            step = resume.global_step if resume else None
+            preflight.agree(transport, facts | {"the step of the checkpoint": step})
+        global_seed = os.environ.get("PL_GLOBAL_SEED")
+        seed = saved.get("seed", int(global_seed or torch.initial_seed())) if rule.seed is None else rule.seed
+        seed, sampler_seed = transport.from_first((seed, saved.get("sampler_seed", int(global_seed or 0))))
+        self.setting = Setting(modes, layout, transport, Rendezvous(transport), seed, sampler_seed)
+        return self.setting
+
+    def _check_trainer(self, modes: Modes, layout: Layout, synchronises_batch_norm: bool) -> None:
+        rule = self._rule
+        module = self._trainer.lightning_module
+        if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+            raise ValueError(
+                f"{type(rule).__name__} hands each worker its own batch, so it can't run"
+                " `training_step(dataloader_iter)`. Use `training_step(batch, batch_idx)`."
+            )
+        self._pace.check()
+        if rule.epoch_fraction is not None and self._reloads_data:
+            raise ValueError(f"{call_of(rule)} remembers its batches, so turn `reload_dataloaders_every_n_epochs` off.")
+        preflight.check_module(module, rule, modes, layout, synchronises_batch_norm)
+        if not module.automatic_optimization:
+            preflight.check_manual_optimization(rule, modes, layout)
+
+    @property
+    def _reloads_data(self) -> bool:
+        return bool(self._trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+
+    def claim_memory(self) -> Budget:
+        """For the workers' own state. It refuses more than there is."""
+        assert self.setting is not None
+        trainer = self._trainer
+        return preflight.budget_for(
+            self._rule,
+            self.setting.modes,
+            self.setting.layout,
+            trainer.lightning_module,
+            trainer.optimizers,
+            self.setting.transport.device,
+            keeps_gradients=trainer.accumulate_grad_batches > 1 or not trainer.lightning_module.automatic_optimization,
+            processes_per_host=trainer.num_devices,
         )
-        self.run: Run = Run(rule, self._calls, surroundings, setting, position, saved)
-        self._logs = Logs(trainer, setting.rendezvous, self.run.turns)
-        self._suspects = [c for c in callbacks if hooks.defines(c, "on_train_batch_start", "on_train_batch_end")]
-        # A callback may be on one process only, and showing the consensus is a collective.
-        names = [n for n in _EPOCH_HOOKS if any(hooks.defines(o, n) for o in (trainer.lightning_module, *callbacks))]
-        self._watched = {name for theirs in setting.transport.from_all(names) for name in theirs}
 
-    def _patches(self) -> list[tuple[Any, str, Any]]:
-        plugin: Any = self._trainer.precision_plugin
-        after_closure, run = plugin._after_closure, self.run
+    def take_optimizers(self) -> None:
+        """Once they have been made: note their state, and refuse those that can't work."""
+        assert self.setting is not None
+        trainer = self._trainer
+        optimizers = trainer.optimizers
+        self.setting.fresh_states = {o: copy_state(o.state) for o in with_inner(optimizers, torch.optim.Optimizer)}
+        self.claim_memory()
+        if trainer.lr_scheduler_configs and not trainer.lightning_module.automatic_optimization:
+            preflight.check_schedulers_stepped_by_hand(optimizers, self.setting.layout)
+        if not self._rule.runs_backward and any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+            raise ValueError("LBFGS needs exact gradients from its closure, and this is an estimate. Use SGD or Adam.")
 
-        def adjusted(module: Any, optimizer: Optimizer) -> None:
-            run.adjust_gradients(optimizer)
-            after_closure(module, optimizer)
+    def join_hyperparameters(self) -> None:
+        """The rule's go with the module's, since TensorBoard takes only one set."""
+        assert self.setting is not None
+        module = self._trainer.lightning_module
+        given = {"strategy": type(self._rule).__name__} | arguments_of(self._rule)
+        given["workers"] = self.setting.layout.workers
+        ours = {f"dopt/{name}": plain_of(value) for name, value in given.items()}
+        joined = {**(module.hparams_initial if module._log_hyperparams else {}), **ours}
+        self._until_teardown.enter_context(
+            patched((module, "_hparams_initial", joined), (module, "_log_hyperparams", True))
+        )
 
-        patches = [(plugin, "_after_closure", adjusted), *stock_callbacks.patches(self._trainer, run)]
-        if not self._calls.automatic:
-            patches.append((plugin, "backward", partial(run.groups.manual_backward, plugin.backward)))
-        kinds = {type(each) for each in run.population.optimizers.all if run.federation is None}
-        modes = [(kind, name) for kind in kinds for name in ("train", "eval") if callable(getattr(kind, name, None))]
-        return patches + [(kind, name, self._for_every_worker(getattr(kind, name))) for kind, name in modes]
-
-    def _for_every_worker(self, method: Callable[..., Any]) -> Callable[..., None]:
-        """A schedule-free optimizer's ``train`` and ``eval`` move the weights by its state, so each worker's differ."""
-        return lambda optimizer, *args: self.run.view.for_every_replica(partial(method, optimizer, *args))
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """However it ends, the module is left with the consensus, and no request or thread is left."""
-        run = self.run
-        with ExitStack() as stack:
-            stack.enter_context(_seeds.preserved(run.transport.device))
-            stack.enter_context(patched(*self._patches()))
-            self.stopper = Stopper(self._trainer, run.setting.rendezvous)
-            stack.callback(self.stopper.close)
-            stack.callback(run.feed.close)
-            try:
-                try:
-                    yield
-                except SIGTERMException:
-                    run.view.show()
-                    raise
-                run.view.show_result()
-            except BaseException as error:
-                if not (isinstance(error, SIGTERMException) and self.stopper.granted):
-                    run.salvage()
-                if is_network_error(error):
-                    raise run.transport.failure(error) from error
-                raise
+    # Data
 
     @contextmanager
-    def showing(self, hook: str, always: bool = False) -> Iterator[None]:
-        """Around hooks that see the consensus. They draw the same random numbers on every process."""
-        run = self.run
-        if always:
-            run.drop_spent_gradients()
-        if hook == "on_train_end":
-            run.view.show_result()
-        elif always or hook in self._watched:
-            run.view.show()
-        run.seeds.seed_globals(Stream.HOOKS, run.position.batches, len(hook))
-        with run.view.display.noting_assignments() if run.view.display else nullcontext():
+    def loading_data(self) -> Iterator[None]:
+        """Around Lightning's asking for the training loaders, each of which it brings to :meth:`worker_loader`."""
+        self._loaders_dealt = 0
+        with self._pace.loading_data():
             yield
-
-    def step(self, row: list[Any], last: bool) -> None:
-        """What Lightning's epoch loop does with one batch, in the same order."""
-        run, trainer, loop = self.run, self._trainer, self._loop
-        connector, progress, rounds = trainer._logger_connector, loop.batch_progress, run.federation is not None
-        if run.view.display is not None and not self._calls.automatic:
-            self._agree_on_plateaus()
-        progress.is_last_batch = last
-        turns = run.begin_batch(row)
-        first = turns[0]
-        progress.increment_ready()
-        connector.on_batch_start(first.batch)
-        self._call_watching("on_train_batch_start", first.batch, first.index)
-        progress.increment_started()
-
-        boundary = last or (first.index + 1) % trainer.accumulate_grad_batches == 0
-        counting = self._calls.counters.step(as_one=rounds or (boundary and not self._calls.counts_steps))
-        try:
-            with hooks.profiled(trainer, "run_training_batch"), counting, self._logs.recording(everywhere=rounds):
-                run.train(turns, boundary, last)
-        except EndEpoch:
-            progress.is_last_batch = True
-            self._step_schedulers()
+        if not self._loaders_dealt:
             return
-        progress.increment_processed()
-        self._step_schedulers()
-        with self._logs.recording() if self._calls.has_end_hook and not rounds else nullcontext():
-            run.end_batch(turns, boundary, last)
+        assert self.setting is not None
+        loaders = training_loaders(self._trainer)
+        sources = [loader.source for loader in loaders]
+        sizes = [(each.steps, None if each.local or not each.plan else sum(each.plan.sizes)) for each in sources]
+        preflight.agree(self.setting.transport, {"the steps and samples of the training data": sizes})
+        for loader in loaders:
+            loader.ready = True
 
-        if boundary and connector.should_update_logs:
-            run.health.check()
-        self._call_watching("on_train_batch_end", first.output, first.batch, first.index)
-        connector.on_batch_end()
-        progress.increment_completed()
-        connector.update_train_step_metrics()
+    def worker_loader(self, loader: Any) -> WorkerLoader:
+        trainer = self._trainer
+        setting = self.setting
+        number = self._loaders_dealt
+        if setting is None:
+            raise not_dealt_yet()
+        context = Context(
+            setting.layout,
+            setting.transport,
+            derive(setting.seed, number) if number else setting.seed,
+            trainer.current_epoch,
+            setting.sampler_seed,
+            shuffle=not trainer.overfit_batches,  # type: ignore[attr-defined]
+            already_split=not trainer._accelerator_connector.use_distributed_sampler,
+        )
+        self._loaders_dealt += 1
+        # A CombinedLoader that is loaded again still holds what was put in it the last time.
+        loader = loader.source.loader if isinstance(loader, WorkerLoader) else loader
+        source = setting.modes.schedule.source(loader, context, number)
+        self.shield(loader)
+        return WorkerLoader(source)
 
-    def _step_schedulers(self) -> None:
-        self._loop.update_lr_schedulers("step", update_plateau_schedulers=False)
-        if self._trainer.is_last_batch:
-            self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+    def shield(self, loader: object) -> None:
+        if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, Shielded):
+            _auto_add_worker_init_fn(loader, self._trainer.global_rank)  # Lightning seeds only a loader that has none
+            self._until_teardown.enter_context(shielded(loader))
 
-    def _agree_on_plateaus(self) -> None:
-        """Under manual optimization the module steps these itself, each process with its own value."""
-        transport = self.run.transport
-        for config in self._trainer.lr_scheduler_configs:
-            if isinstance(scheduler := config.scheduler, ReduceLROnPlateau) and not transport.alone():
-                groups = scheduler.optimizer.param_groups
-                state, rates = transport.from_first((scheduler.state_dict(), [float(g["lr"]) for g in groups]))
-                scheduler.load_state_dict(state)
-                for group, rate in zip(groups, rates, strict=True):
-                    group["lr"] = rate
+    # A run
 
-    def _call_watching(self, hook: str, *arguments: Any) -> None:
-        """A callback's batch hooks see one worker, so a write of theirs would depend on the layout."""
-        run, weights = self.run, self.run.population.weights
-        watching = bool(self._suspects) and run.layout.groups > 1 and not run.population.loose
-        versions = _versions(weights.tensors, run.population.watching > 0) if watching else None
-        hooks.call_callbacks(self._trainer, hook, *arguments)
-        undisturbed = weights is run.population.weights and run.view.display is None
-        if watching and undisturbed and versions != _versions(weights.tensors, run.population.watching > 0):
-            names, self._suspects = ", ".join(type(callback).__name__ for callback in self._suspects), []
-            rank_zero_warn(
-                f"A callback ({names}) wrote to the weights in a batch hook. That reaches only the first worker of"
-                " each process. Write in the module's `on_train_batch_end`, which runs for every worker."
+    def _starting_point(self, resume: Resume | None, setting: Setting) -> tuple[Position, dict[str, Any] | None]:
+        """Set Lightning's counters. Returns the position, and the saved state if the workers can take it."""
+        fit_loop = self._trainer.fit_loop
+        saved = resume.saved if resume else None
+        position = Position(**saved["position"]) if saved else position_of(fit_loop, resume is not None)
+        if resume is not None:
+            module = self._trainer.lightning_module
+            schedule = setting.modes.schedule
+            saved = resume.workers_for(self._rule, schedule, module, setting.layout, position, setting.transport)
+            if self._reloads_data:
+                fit_loop._combined_loader = None  # configure_optimizers may have loaded the first epoch's
+        set_counters(fit_loop, position)
+        return position, saved
+
+    @contextmanager
+    def running(self) -> Iterator[Driver | None]:
+        """Around the fit loop. It gives None if there is nothing to train on."""
+        trainer = self._trainer
+        checkpointer = self._checkpointer
+        setting = self.setting
+        assert setting is not None
+        if self.driver is not None:
+            raise RuntimeError(
+                "The fit loop can't run inside itself. Use the Tuner before `fit`, or in `on_fit_start`."
+            )
+        resume = checkpointer.resume
+        checkpointer.resume = None
+        checkpointer.saved = None
+        checkpointer.broken_off = False
+        position, saved = self._starting_point(resume, setting)
+        trainer.fit_loop.setup_data()
+        if trainer.train_dataloader is None or trainer.num_training_batches == 0:
+            rank_zero_info("`Trainer.fit` stopped: No training batches.")
+            yield None
+            return
+        is_trial = hooks.callbacks_of(trainer) is not self._callbacks  # the Tuner takes the callbacks away
+        driver = Driver(self._rule, trainer, setting, self._pace, self.claim_memory(), position, saved, is_trial)
+        self.driver = driver
+        has_begun = False
+        try:
+            with driver.running(checkpointer.link):
+                self._start(driver.run, resume, saved)
+                del resume, saved
+                has_begun = True
+                checkpointer.restoring = False
+                if not is_trial:
+                    rank_zero_info(summary(driver.run))
+                    stock_callbacks.warn_of_costs(trainer, driver.run)
+                yield driver
+            if not is_trial:
+                warn_if_never_exchanged(driver.run)
+        finally:
+            self._release(driver.run, has_begun)
+
+    def _start(self, run: Run, resume: Resume | None, for_workers: dict[str, Any] | None) -> None:
+        before = set(vars(self._rule))
+        try:
+            self._equip(run)
+            run.start()
+        finally:
+            self.made_in_start = frozenset(vars(self._rule).keys() - before)
+        if resume is not None and for_workers is not None:
+            dropped = saving.restore(run, for_workers)
+            resume.warn_of_losses(run.rule, run.setting.modes.schedule, dropped, run.transport)
+            restore_loop_state(self._trainer, run, for_workers)
+            saving.restore_edits(run, for_workers)
+        saving.begin_companions(run, resume.saved if resume else None)
+
+    def _release(self, run: Run, has_begun: bool) -> None:
+        """Keep only what a later ``save_checkpoint`` needs, on the host."""
+        checkpointer = self._checkpointer
+        try:
+            if has_begun and run.view.display is not None:
+                checkpointer.saved = add_loop_state(self._trainer, saving.keep(run))
+        finally:
+            for name in self.made_in_start:
+                vars(self._rule).pop(name, None)
+            self.made_in_start = frozenset()
+            self.driver = None
+            checkpointer.broken_off = has_begun and not (run.exact and checkpointer.saved is not None)
+            run.close()
+
+    def require_all_to_save(self) -> None:
+        if self.setting is not None and (absent := self.setting.rendezvous.absent("`save_checkpoint`")):
+            raise RuntimeError(
+                f"All processes must call `save_checkpoint`, since each holds some of the workers, and process"
+                f" {', '.join(map(str, absent))} did not (step {self.setting.transport.step}). Don't guard it with"
+                " `is_global_zero`: only process 0 writes the file."
             )
 
-
-def _versions(tensors: list[Tensor], with_values: bool) -> list[tuple[int, int, str]]:
-    return [(each._version, each.data_ptr(), repr(float(fingerprint(each))) if with_values else "") for each in tensors]
+    def close(self) -> None:
+        """The setting stays, for a save after the fit."""
+        self._hook_watch = None
+        self._until_teardown.close()
+        give_loaders_back(self._trainer)

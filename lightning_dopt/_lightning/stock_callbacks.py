@@ -8,19 +8,15 @@ import torch
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     ModelCheckpoint,
-    RichProgressBar,
     ThroughputMonitor,
     Timer,
-    TQDMProgressBar,
 )
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.run import Run
 from lightning_dopt._lightning import hooks
-from lightning_dopt._patching import patched
-
-Patch = tuple[Any, str, Any]
+from lightning_dopt._patching import Patch, patched
 
 
 def _by_first_process(trainer: pl.Trainer, transport: Transport, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,7 +36,8 @@ def _by_first_process(trainer: pl.Trainer, transport: Transport, method: Callabl
 
 
 def _averaging_the_consensus(run: Run, callback: Any) -> Callable[..., None]:
-    hook, warned = callback.on_train_batch_end, run.population.layout.groups == 1
+    hook = callback.on_train_batch_end
+    warned = run.rows.layout.groups == 1
 
     def on_train_batch_end(trainer: pl.Trainer, *args: Any) -> None:
         nonlocal warned
@@ -51,43 +48,24 @@ def _averaging_the_consensus(run: Run, callback: Any) -> Callable[..., None]:
             warned = True
             what = f"{type(callback).__name__} needs the consensus, a collective over the whole model,"
             _warn(what, "Update it by epoch.")
-        with run.view.glance(finished=False):
+        with run.view.glance(run_callbacks=False):
             hook(trainer, *args)
 
     return on_train_batch_end
 
 
-def _counting_rounds(trainer: pl.Trainer, bar: TQDMProgressBar | RichProgressBar) -> list[Patch]:
-    """One bar over all rounds, where Lightning would draw a bar of one step for each."""
-    limits = [limit for limit in (trainer.max_epochs, trainer.max_steps) if limit is not None and limit >= 0]
-    start_epoch, end_batch, begun = bar.on_train_epoch_start, bar.on_train_batch_end, False
-    total = (trainer.fit_loop, "max_batches", min(limits, default=float("inf"))), (trainer.fit_loop, "max_epochs", None)
-
-    def on_train_epoch_start(*args: Any) -> None:
-        nonlocal begun
-        if not begun:
-            begun = True
-            with patched(*total, (bar, "_get_train_description", lambda _: "Round")):
-                start_epoch(*args)
-            if isinstance(bar, TQDMProgressBar):
-                bar.train_progress_bar.set_description("Round")
-
-    def on_train_batch_end(trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, _: int) -> None:
-        end_batch(trainer, module, outputs, batch, trainer.current_epoch)
-
-    return [(bar, "on_train_epoch_start", on_train_epoch_start), (bar, "on_train_batch_end", on_train_batch_end)]
-
-
 def _counting_all_workers(run: Run, monitor: Any) -> list[Patch]:
     """Lightning shows it the first worker's batch. It then counts what the process does, as it does under DDP."""
-    hook, seen = monitor.on_train_batch_end, list[tuple[int, int]]()
+    hook = monitor.on_train_batch_end
+    seen = list[tuple[int, int]]()
 
     def note(batch: Any) -> None:
         seen.append((monitor.batch_size_fn(batch), monitor.length_fn(batch) if monitor.length_fn else 0))
 
     def on_train_batch_end(trainer: pl.Trainer, *args: Any) -> None:
         throughput = monitor._throughputs[trainer.state.stage]
-        update, (samples, lengths) = throughput.update, map(sum, zip((0, 0), *seen, strict=True))
+        update = throughput.update
+        (samples, lengths) = map(sum, zip((0, 0), *seen, strict=True))
 
         def update_all(flops: int | None, **counts: Any) -> None:
             update(flops=flops and flops * len(seen), **counts)
@@ -104,11 +82,10 @@ def _counting_all_workers(run: Run, monitor: Any) -> list[Patch]:
     return [(monitor, "on_train_batch_end", on_train_batch_end)]
 
 
-def _linking_everywhere(trainer: pl.Trainer, link: Callable[..., None]) -> Callable[..., None]:
-    def linked(_: pl.Trainer, target: str, name: str) -> None:
-        strategy: Any = trainer.strategy
+def _linking_everywhere(link: Callable[..., None], link_here: Callable[[str, str], None]) -> Callable[..., None]:
+    def linked(trainer: pl.Trainer, target: str, name: str) -> None:
         link(trainer, target, name)
-        strategy._link_here(target, name)
+        link_here(target, name)
 
     return linked
 
@@ -117,7 +94,7 @@ def _warn(what: str, way_out: str) -> None:
     rank_zero_warn(f"{what} at every step. That costs time, and ties all processes together. {way_out}")
 
 
-def patches(trainer: pl.Trainer, run: Run) -> list[Patch]:
+def patches(trainer: pl.Trainer, run: Run, link_checkpoint: Callable[[str, str], None]) -> list[Patch]:
     changes: list[Patch] = []
     agreed: list[tuple[Any, str]] = [(trainer.fit_loop.epoch_loop, "_get_monitor_value")]
     for callback in hooks.callbacks_of(trainer):
@@ -125,17 +102,15 @@ def patches(trainer: pl.Trainer, run: Run) -> list[Patch]:
             changes.append((callback, "on_train_batch_end", _averaging_the_consensus(run, callback)))
         elif isinstance(callback, ModelCheckpoint):
             agreed.append((callback, "_monitor_candidates"))
-            changes.append((callback, "_link_checkpoint", _linking_everywhere(trainer, callback._link_checkpoint)))
+            changes.append(
+                (callback, "_link_checkpoint", _linking_everywhere(callback._link_checkpoint, link_checkpoint))
+            )
         elif isinstance(callback, ThroughputMonitor):
             changes += _counting_all_workers(run, callback)
         elif isinstance(callback, EarlyStopping):
             agreed.append((callback, "_run_early_stopping_check"))
-        elif type(callback) in (TQDMProgressBar, RichProgressBar) and run.federation is not None:
-            changes += _counting_rounds(trainer, callback)
     if run.transport.size > 1:
         changes += [(o, name, _by_first_process(trainer, run.transport, getattr(o, name))) for o, name in agreed]
-    if run.federation is not None:
-        changes.append((trainer, "log_every_n_steps", min(1, getattr(trainer, "log_every_n_steps", 1))))
     return changes
 
 

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_dopt._engine.comm.agreement import Rendezvous, StopVote
+from lightning_dopt._lightning.checkpoint_io import finish_writing
 from lightning_dopt._patching import patched
 
 
@@ -26,6 +27,7 @@ class Signals(_SignalConnector):
     """Lightning's handlers broadcast and save from wherever a signal finds them. In ``fit``, these only note it."""
 
     received = Reason.NONE
+    requeue_is_due = False
 
     @override
     def register_signal_handlers(self) -> None:
@@ -49,30 +51,40 @@ class Signals(_SignalConnector):
     def requeue(self) -> None:
         """After the callbacks' ``on_exception``: SLURM may end the tasks as soon as it has the request."""
         trainer = self.trainer
-        strategy: Any = trainer.strategy
+        strategy = trainer.strategy
+        environment: Any = getattr(strategy, "cluster_environment", None)
+        self.requeue_is_due = False
         save = trainer.save_checkpoint
 
         def save_and_wait(*args: Any, **kwargs: Any) -> None:
             save(*args, **kwargs)
-            strategy._finish_writing()
+            finish_writing(strategy.checkpoint_io)
             strategy.barrier()
 
         with patched((trainer, "save_checkpoint", save_and_wait)):
-            super()._slurm_sigusr_handler_fn(strategy.cluster_environment.requeue_signal, None)  # type: ignore[arg-type]
+            super()._slurm_sigusr_handler_fn(environment.requeue_signal, None)  # type: ignore[arg-type]
         with suppress(RuntimeError):
             strategy.barrier()  # a task that left earlier could end the job before it is requeued
 
 
+def requeue_if_due(trainer: pl.Trainer) -> None:
+    signals = trainer._signal_connector
+    if isinstance(signals, Signals) and signals.requeue_is_due:
+        signals.requeue()
+
+
 class Stopper:
     def __init__(self, trainer: pl.Trainer, rendezvous: Rendezvous) -> None:
-        self._trainer, self._vote = trainer, StopVote(rendezvous)
+        self._trainer = trainer
+        self._vote = StopVote(rendezvous) if rendezvous.transport.size > 1 else None
         self.granted = Reason.NONE
         self.catching_up = False
         """This process asked to stop, and goes on to where the others are."""
 
     def gate(self) -> None:
         trainer = self._trainer
-        signals: Any = trainer._signal_connector
+        signals = trainer._signal_connector
+        assert isinstance(signals, Signals)
         wish = signals.received
         if not wish and trainer.should_stop and trainer.fit_loop._can_stop_early:
             wish = Reason.SHOULD_STOP
@@ -83,13 +95,12 @@ class Stopper:
             and 0 <= trainer.max_steps <= trainer.global_step
         ):
             wish = Reason.MAX_STEPS
-        self.granted = Reason(self._vote.gate(int(wish)))
+        self.granted = wish if self._vote is None else Reason(self._vote.gate(int(wish)))
         self.catching_up = not self.granted and (self.catching_up or bool(wish))
         if wish == Reason.SHOULD_STOP or self.granted == Reason.SHOULD_STOP:
             trainer.should_stop = self.granted == Reason.SHOULD_STOP
         if self.granted >= Reason.SIGTERM:
-            if self.granted == Reason.REQUEUE:
-                trainer.strategy._requeue = signals.requeue  # type: ignore[attr-defined]
+            signals.requeue_is_due = self.granted == Reason.REQUEUE
             signals.received_sigterm = True
             raise SIGTERMException
 
@@ -97,4 +108,5 @@ class Stopper:
         return bool(self.granted) or (by_lightning and not self.catching_up)
 
     def close(self) -> None:
-        self._vote.close()
+        if self._vote is not None:
+            self._vote.close()

@@ -1,13 +1,13 @@
 """The base class of all strategies, and the tools that rules and callbacks are written with."""
 
+from lightning_dopt._engine.batch import Batch
+from lightning_dopt._engine.continual.replay import Replay
 from lightning_dopt._engine.exchanges.gather import Gather
 from lightning_dopt._engine.exchanges.ledger import Traffic
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.exchanges.neighbours import Neighbours
 from lightning_dopt._engine.exchanges.scope import Exchange
-from lightning_dopt._engine.replay import Replay
-from lightning_dopt._engine.steps.batch import Batch
-from lightning_dopt._engine.steps.gradients import Gradients
+from lightning_dopt._engine.gradients import Gradients
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.state import PerWorker, Worker
 from lightning_dopt._lightning.hooks import ignores_weights

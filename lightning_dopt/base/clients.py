@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from lightning_dopt import arguments
-from lightning_dopt._engine.steps.federation import Federation
+from lightning_dopt._engine.federated.federation import Federation
 from lightning_dopt._engine.workers.state import Worker
 
 
@@ -24,7 +24,7 @@ class Clients:
     @property
     def cohort(self) -> list[int]:
         """The clients of this round, in all processes, in ascending order."""
-        return self._federation.server.cohort
+        return list(self._federation.server.places)
 
     @property
     def losses(self) -> dict[int, float]:
@@ -49,9 +49,10 @@ class Clients:
             optimizer: Whether a client keeps its optimizer's state.
             weight: A client's weight in the mean of the personal entries, which the consensus shows.
         """
-        federation = self._federation
-        federation.server.personal, federation.keeps_optimizers = arguments.patterns("personal", personal), optimizer
-        federation.weight_of = weight or federation.weight_of
+        server = self._federation.server
+        server.personal = arguments.patterns("personal", personal)
+        server.keeps_optimizers = optimizer
+        server.weight_of = weight or server.weight_of
 
     def train(self) -> Iterator[Worker]:
         """Train this process's part of the cohort, and yield each client when it has finished.

@@ -9,15 +9,16 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
+from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.continual.replay import KEY as REPLAY
+from lightning_dopt._engine.continual.replay import Replay
 from lightning_dopt._engine.data.choosing import source_of
 from lightning_dopt._engine.data.sources import Context, Source
-from lightning_dopt._engine.layout import Layout
-from lightning_dopt._engine.replay import Replay
 from lightning_dopt._engine.run import Run
 from lightning_dopt._lightning import hooks
-from lightning_dopt._lightning.host import TrainerHost, progress_of
 from lightning_dopt._lightning.loaders import training_loaders
+from lightning_dopt._lightning.module_calls import TrainerCalls, progress_of
 from lightning_dopt._lightning.scoring import validate_now, validate_workers
 from lightning_dopt.base.strategy import WorkerStrategy
 from lightning_dopt.base.world import World
@@ -33,7 +34,11 @@ class Fit:
     @property
     def _run(self) -> Run | None:
         strategy = self._trainer.strategy
-        return strategy._current_run() if isinstance(strategy, WorkerStrategy) else None
+        if not isinstance(strategy, WorkerStrategy):
+            return None
+        if strategy.fit_session is None or strategy.fit_session.run is None:
+            raise RuntimeError("The workers exist only while `fit` runs.")
+        return strategy.fit_session.run
 
     def require_workers(self, callback: pl.Callback) -> None:
         """Refuse to fit with ``callback`` under a strategy that is not one of this library's."""
@@ -48,9 +53,10 @@ class Fit:
     @property
     def world(self) -> World:
         """The strategy's tools."""
-        if self._run is None:
-            raise TypeError(f"{type(self._trainer.strategy).__name__} has no workers.")
-        return World(self._run)
+        strategy = self._trainer.strategy
+        if not isinstance(strategy, WorkerStrategy):
+            raise TypeError(f"{type(strategy).__name__} has no workers.")
+        return strategy.world
 
     @property
     def step(self) -> int:
@@ -82,7 +88,9 @@ class Fit:
 
         With ``matched``, a worker gets a share of the validation set that has the label mix of its training shard.
         """
-        return validate_workers(self._trainer, self.world._run, matched)
+        if self._run is None:
+            raise TypeError(f"{type(self._trainer.strategy).__name__} has no workers.")
+        return validate_workers(self._trainer, self._run, matched)
 
     def ends_task(self, epochs_per_task: int | None = None) -> bool:
         """At the end of an epoch: whether it completes a task of that many epochs, or no other epoch follows."""
@@ -92,12 +100,15 @@ class Fit:
     @property
     def strategy_replay(self) -> Replay | None:
         """The one that the strategy has declared, if any."""
-        return None if self._run is None else self._run.replay
+        replay = None if self._run is None else self._run.companions.get(REPLAY)
+        return replay if isinstance(replay, Replay) else None
 
-    def replay(self, memory: EpisodicMemory, *, each_task: bool) -> Replay:
+    def replay(self, memory: EpisodicMemory, *, each_task: bool, advice: str = "") -> Replay:
         """As ``world.replay``, on a single device or under stock DDP. Make it in the callback's ``setup``."""
         trainer = self._trainer
-        rank, size, device = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
+        rank = trainer.global_rank
+        size = trainer.world_size
+        device = trainer.strategy.root_device
         transport = Transport(rank, size, device, timedelta(minutes=30))
         seed = transport.from_first(int(os.environ.get("PL_GLOBAL_SEED") or torch.initial_seed()))
         context = Context(Layout(size, size, rank), transport, seed, 0, 0, shuffle=False, already_split=False)
@@ -109,4 +120,4 @@ class Fit:
                 known[:] = [source_of(loader, None, context) for loader in loaders]
             return known
 
-        return Replay(TrainerHost(trainer), transport, seed, sources, memory, each_task, None)
+        return Replay(TrainerCalls(trainer), transport, seed, sources, memory, each_task, None, advice)

@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_dopt._describing import Described
 from lightning_dopt._lightning.hooks import ignores_weights
-from lightning_dopt._lightning.host import return_to_parent
+from lightning_dopt._lightning.module_calls import return_to_parent
 from lightning_dopt._parent import ReturnsToParent
 from lightning_dopt.base.fit import Fit
 
@@ -29,7 +29,8 @@ class Monitor(Described, ReturnsToParent, pl.Callback):
 
     def __init__(self) -> None:
         self.history: list[dict[str, float]] = []
-        self._began, self._fitting = 0.0, True
+        self._began = 0.0
+        self._fitting = True
 
     @property
     def seconds(self) -> float:
@@ -42,7 +43,8 @@ class Monitor(Described, ReturnsToParent, pl.Callback):
 
     def record(self, trainer: pl.Trainer, values: Mapping[str, Any], seconds: float | None = None) -> None:
         """Add a reading, and log each value as ``dopt/<name>``."""
-        fit, metrics = Fit(trainer), {f"dopt/{name}": float(value) for name, value in values.items()}
+        fit = Fit(trainer)
+        metrics = {f"dopt/{name}": float(value) for name, value in values.items()}
         self.history.append({"step": fit.step, "seconds": self.seconds if seconds is None else seconds, **metrics})
         fit.log(metrics)
 

@@ -1,26 +1,25 @@
 """The base class of all strategies, with the arguments that they have in common."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import math
 from datetime import timedelta
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
 from lightning.fabric.plugins.environments import ClusterEnvironment
+from typing_extensions import override
 
 from lightning_dopt import arguments
 from lightning_dopt._describing import call_of
-from lightning_dopt._engine.exchanges.mean import Mean
-from lightning_dopt._engine.rule import has_one_model
+from lightning_dopt._engine.federated.rule import FederatedRule
 from lightning_dopt._engine.run import Run
-from lightning_dopt._engine.vectorized.refusals import refusal
-from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._lightning.strategy import Adapter
 from lightning_dopt.arguments import CountOrZero, Size, declared, one_of
 from lightning_dopt.base.world import World
 from lightning_dopt.codecs import Compression
 from lightning_dopt.partitions import PartitionLike, _Given
-from lightning_dopt.vector import Vector
+
+_NO_WORKERS = "The workers exist only while `fit` runs."
 
 
 def _group_size(name: str, value: Any) -> int | str:
@@ -33,7 +32,7 @@ def _vectorize(name: str, value: Any) -> bool | int:
 
 
 @declared
-class WorkerStrategy(Adapter):
+class WorkerStrategy(Adapter, FederatedRule):
     """Workers that train apart. Subclass it, and write a rule with the tools of :attr:`world`.
 
     Args:
@@ -74,11 +73,12 @@ class WorkerStrategy(Adapter):
     ) -> None:
         if start_method is not None:
             start_method = arguments.choice("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
-        limit, name = arguments.duration("timeout", timeout), type(self).__name__
+        limit = arguments.duration("timeout", timeout)
+        name = type(self).__name__
         super().__init__(start_method, limit, process_group_backend, cluster_environment)
         if self.workers is None and isinstance(self.partition, list | _Given):
             self.workers = len(self.partition)
-        if self.group_size != 1 and (has_one_model(self) or self.is_federated):
+        if self.group_size != 1 and (math.isinf(self.synchronous_steps) or self.is_federated):
             why = "its clients train one by one" if self.is_federated else "all its workers share their weights"
             raise TypeError(f"{name} takes no `group_size`, since {why}.")
         if self.workers is not None and isinstance(self.group_size, int) and self.workers % self.group_size:
@@ -89,46 +89,18 @@ class WorkerStrategy(Adapter):
     def __repr__(self) -> str:
         return self._import_hint() or call_of(self, routine=arguments.parameters_of(WorkerStrategy))
 
-    def _current_run(self) -> Run:
-        if self._session is None:
-            raise RuntimeError("The workers exist only while `fit` runs.")
-        return self._session.run
+    @override
+    def _equip(self, run: Run) -> None:
+        self.world = World(run)
 
-    @property
+    @cached_property
     def world(self) -> World:
         """The tools that a rule is written with. They exist from :meth:`start` to the end of ``fit``."""
-        return World(self._current_run())
+        raise RuntimeError(_NO_WORKERS)
 
     @property
     def current_worker(self) -> int:
         """The worker whose step is running. Between steps, this process's first."""
-        run = self._current_run()
-        if run.turns.together is not None:
-            raise refusal(
-                "the step reads `current_worker`", "Read it in a batch hook, and put what it gives in a tensor"
-            )
-        return (run.turns.current.worker if run.turns.current else run.population.active).index
-
-    def exchange(self) -> AbstractContextManager[None]:
-        """Short for ``world.exchange()``."""
-        return World(self._current_run()).exchange()
-
-    @property
-    def replicas(self) -> list[Worker]:
-        """The same as ``world.workers``."""
-        return World(self._current_run()).workers
-
-    def shared_state(self, name: str, like: str = "weights") -> Vector:
-        """The same as ``world.shared``."""
-        return World(self._current_run()).shared(name, like)
-
-    def replica_state(self, name: str, like: str = "weights") -> list[Vector]:
-        """The same as ``world.per_worker``."""
-        return World(self._current_run()).per_worker(name, like)
-
-    def average(self, vectors: Sequence[Vector], origin: Vector | None = None) -> Vector:
-        """A ``world.mean`` that needs no declaring, started and finished at once. The next call overwrites it."""
-        run = self._current_run()
-        mean = run.handles.named.get("average") or World(run).mean("average")
-        assert isinstance(mean, Mean)
-        return mean.start(vectors, origin).wait()
+        if self._driver is None:
+            raise RuntimeError(_NO_WORKERS)
+        return self._driver.run.step.current_worker

@@ -42,7 +42,8 @@ class BatchNormRecalibration(pl.Callback):
     @torch.no_grad()
     def on_consensus(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         """Called when the module has been given the consensus, before anything else sees it."""
-        world, device = Fit(trainer).world, trainer.strategy.root_device
+        world = Fit(trainer).world
+        device = trainer.strategy.root_device
         layers: list[Any] = [
             m for m in module.modules() if isinstance(m, _LAYERS) and m.training and m.track_running_stats
         ]
@@ -76,12 +77,14 @@ class BatchNormRecalibration(pl.Callback):
     def _run_batches(self, world: World, module: nn.Module, layers: list[Any]) -> None:
         # Containers stay in training mode, since what they return may depend on it.
         leaves = [m for m in module.modules() if isinstance(m, nn.MultiheadAttention) or not list(m.children())]
-        modes, momenta = [leaf.training for leaf in leaves], [layer.momentum for layer in layers]
+        modes = [leaf.training for leaf in leaves]
+        momenta = [layer.momentum for layer in layers]
         try:
             for leaf in leaves:
                 leaf.training = False
             for layer in layers:
-                layer.training, layer.momentum = True, 1.0
+                layer.training = True
+                layer.momentum = 1.0
             for number, batch in world.training_batches(self.batches):
                 with _WithoutDropout():
                     world.loss(batch, key=number)

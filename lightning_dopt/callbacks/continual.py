@@ -27,7 +27,8 @@ class ContinualMonitor(Monitor):
         super().__init__()
         if not isinstance(metric, str):
             raise TypeError(f"`metric` must be the name of a logged value, not {metric!r}.")
-        self.metric, self.mode = metric, arguments.choice("mode", mode, ["max", "min"])
+        self.metric = metric
+        self.mode = arguments.choice("mode", mode, ["max", "min"])
         self.epochs_per_task = None if epochs_per_task is None else arguments.count("epochs_per_task", epochs_per_task)
         self._rows: list[list[float]] = []
         """The untrained scores, then those after each task."""
@@ -55,7 +56,9 @@ class ContinualMonitor(Monitor):
         tasks = min(len(table) - 1, table.shape[1])
         if tasks < 1:
             return {}
-        untrained, scores, last = table[0, :tasks], table[1:, :tasks], table[-1, :tasks]
+        untrained = table[0, :tasks]
+        scores = table[1:, :tasks]
+        last = table[-1, :tasks]
         values = {"acc": last.mean()}
         if tasks > 1:
             sign = 1 if self.mode == "max" else -1

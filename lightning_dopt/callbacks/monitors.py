@@ -9,8 +9,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt import arguments
-from lightning_dopt.base import Fit, Monitor, Traffic, World, ignores_weights
+from lightning_dopt.base import Fit, Monitor, Traffic, WorkerStrategy, World, ignores_weights
 from lightning_dopt.strategies import Parle, RandomSearch
+
+
+def _strategy_of(trainer: pl.Trainer) -> WorkerStrategy:
+    """``setup`` has refused any other."""
+    assert isinstance(trainer.strategy, WorkerStrategy)
+    return trainer.strategy
 
 
 class _StepMonitor(Monitor):
@@ -21,7 +27,7 @@ class _StepMonitor(Monitor):
         super().setup(trainer, pl_module, stage)
         Fit(trainer).require_workers(self)
         if stage == "fit":
-            self._check(trainer.strategy)
+            self._check(_strategy_of(trainer))
             if trainer.global_step == 0:
                 self.load_state_dict({name: [] for name in self.saved})
 
@@ -44,7 +50,7 @@ class _StepMonitor(Monitor):
             self._after_last_step(trainer)
         super().on_train_end(trainer, pl_module)
 
-    def _check(self, strategy: Any) -> None:
+    def _check(self, strategy: WorkerStrategy) -> None:
         """Refuse a strategy that has nothing for this monitor."""
 
     def _after_step(self, trainer: pl.Trainer) -> None:
@@ -69,7 +75,7 @@ class ConsensusMonitor(_StepMonitor):
         self.every_n_steps = arguments.count("every_n_steps", every_n_steps)
 
     @override
-    def _check(self, strategy: Any) -> None:
+    def _check(self, strategy: WorkerStrategy) -> None:
         if strategy.is_federated:
             raise TypeError(
                 "ConsensusMonitor has nothing to measure: clients start each round alike. Use ClientMonitor."
@@ -95,7 +101,8 @@ def _spreads(world: World, device: torch.device) -> tuple[Tensor, Tensor]:
         for worker in (each for each in world.workers if each.leads):
             table[0] += (worker.weights - mean).norm().square()
     for index, loss in world.losses.items():
-        present[index], losses[index] = 1, loss.reshape(())
+        present[index] = 1
+        losses[index] = loss.reshape(())
     world.sum("spreads", table)
     variance = (present * (losses - losses.sum() / present.sum()).square()).sum() / present.sum()
     return (table[0] / world.size).sqrt(), variance.sqrt()
@@ -130,7 +137,8 @@ class TrafficMonitor(_StepMonitor):
     @ignores_weights
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        now, waited = Fit(trainer).world.traffic, self.latest("dopt/wait_fraction") * self.latest("seconds")
+        now = Fit(trainer).world.traffic
+        waited = self.latest("dopt/wait_fraction") * self.latest("seconds")
         self._offsets = self.latest("dopt/bytes_sent") - now.bytes_sent, waited - now.seconds_waited
 
     @override
@@ -142,7 +150,9 @@ class TrafficMonitor(_StepMonitor):
     @override
     def _after_last_step(self, trainer: pl.Trainer) -> None:
         if self._unrecorded is not None:
-            (traffic, seconds), (sent, waited), self._unrecorded = self._unrecorded, self._offsets, None
+            (traffic, seconds) = self._unrecorded
+            (sent, waited) = self._offsets
+            self._unrecorded = None
             values = {
                 "bytes_sent": sent + traffic.bytes_sent,
                 "exchanges": traffic.exchanges,
@@ -167,7 +177,7 @@ class ClientMonitor(_StepMonitor):
         self.cohorts: list[list[int]] = []
 
     @override
-    def _check(self, strategy: Any) -> None:
+    def _check(self, strategy: WorkerStrategy) -> None:
         if not strategy.is_federated:
             raise TypeError(f"ClientMonitor is for FedAvg and other federated rules, not {type(strategy).__name__}.")
 
@@ -195,8 +205,7 @@ class RuleMonitor(_StepMonitor):
 
     @override
     def _after_last_step(self, trainer: pl.Trainer) -> None:
-        strategy: Any = trainer.strategy
-        self.record(trainer, strategy.report_metrics())
+        self.record(trainer, _strategy_of(trainer).report_metrics())
 
 
 class SearchMonitor(RuleMonitor):
@@ -207,6 +216,6 @@ class SearchMonitor(RuleMonitor):
     """
 
     @override
-    def _check(self, strategy: Any) -> None:
+    def _check(self, strategy: WorkerStrategy) -> None:
         if not isinstance(strategy, RandomSearch):
             raise TypeError(f"SearchMonitor is for RandomSearch, not {type(strategy).__name__}.")

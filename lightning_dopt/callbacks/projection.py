@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_dopt import arguments
 from lightning_dopt.base import Fit, Replay, WorkerStrategy
 from lightning_dopt.memory import EpisodicMemory
-from lightning_dopt.projection import project_gem
+from lightning_dopt.projection import TOO_MANY_TASKS, project_gem
 
 
 class GradientProjection(pl.Callback):
@@ -35,7 +35,8 @@ class GradientProjection(pl.Callback):
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._fitting, strategy = stage == "fit", trainer.strategy
+        self._fitting = stage == "fit"
+        strategy = trainer.strategy
         if not self._fitting:
             return
         if isinstance(strategy, WorkerStrategy) or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
@@ -45,7 +46,7 @@ class GradientProjection(pl.Callback):
             )
         if not pl_module.automatic_optimization:
             raise ValueError("GradientProjection replays `training_step`, so it can't work with manual optimization.")
-        self.replay = Fit(trainer).replay(self.memory, each_task=True)
+        self.replay = Fit(trainer).replay(self.memory, each_task=True, advice=TOO_MANY_TASKS)
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

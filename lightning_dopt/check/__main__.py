@@ -24,7 +24,8 @@ from lightning_dopt.check import plain
 from lightning_dopt.check.plain import BATCH, PERIOD, RATE, STEPS, WIDTH, Problem
 
 TOLERANCE = 1e-9
-_LINK_SECONDS, _LARGEST_MESSAGE = 1.0, 2**26
+_LINK_SECONDS = 1.0
+_LARGEST_MESSAGE = 2**26
 
 
 class _LeastSquares(pl.LightningModule):
@@ -44,8 +45,10 @@ class _Probe(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps:
-            strategy: Any = trainer.strategy
-            world, like = strategy.world, strategy.world.workers[0].weights
+            strategy = trainer.strategy
+            assert isinstance(strategy, dopt.WorkerStrategy)
+            world = strategy.world
+            like = strategy.world.workers[0].weights
             self.workers = {worker.index: worker.weights.flatten().cpu() for worker in world.workers}
             self.directions = {
                 (step, k): like.clone().normal_(world.generator("direction", step, k, 0)).flatten().cpu()
@@ -56,7 +59,8 @@ class _Probe(pl.Callback):
 
 def _cases(problem: Problem) -> Iterator[tuple[str, Callable[..., dopt.WorkerStrategy], Callable[[_Probe], Tensor]]]:
     """A name, the strategy, and its plain loop. That gives the consensus, or a row for each worker."""
-    memory, past = dopt.EpisodicMemory(per_task=BATCH), (problem.inputs[:BATCH], -problem.targets[:BATCH])
+    memory = dopt.EpisodicMemory(per_task=BATCH)
+    past = (problem.inputs[:BATCH], -problem.targets[:BATCH])
     memory.tasks = [list(zip(*past, strict=True))]
     rounds: dict[str, Any] = {"period": PERIOD}
     diloco = partial(dopt.DiLoCo, delay=1, compression="int8", **rounds)
@@ -82,18 +86,21 @@ def _layout(accelerator: str, devices: int | None) -> dict[str, Any]:
         nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
         devices = int(os.environ["SLURM_STEP_NUM_TASKS"]) // nodes
     else:
-        nodes, devices = 1, devices or (torch.cuda.device_count() if accelerator == "cuda" else 1)
+        nodes = 1
+        devices = devices or (torch.cuda.device_count() if accelerator == "cuda" else 1)
     return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes}
 
 
 def _error_of(strategy: dopt.WorkerStrategy, loop: Callable[[_Probe], Tensor], problem: Problem, layout: Any) -> float:
     """The largest difference from the plain loop, in any process."""
-    module, probe = _LeastSquares(), _Probe()
+    module = _LeastSquares()
+    probe = _Probe()
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     steps = STEPS // PERIOD if strategy.is_federated else STEPS
     trainer = pl.Trainer(strategy=strategy, max_steps=steps, callbacks=[probe], **layout | quiet)
     trainer.fit(module, DataLoader(TensorDataset(problem.inputs, problem.targets), BATCH))
-    expected, weight = loop(probe), module.weight.detach().cpu()
+    expected = loop(probe)
+    weight = module.weight.detach().cpu()
     pairs = [(weight, expected)]
     if expected.dim() == 2:
         pairs = [(weight, expected.mean(0)), *((own, expected[k]) for k, own in probe.workers.items())]
@@ -103,7 +110,9 @@ def _error_of(strategy: dopt.WorkerStrategy, loop: Callable[[_Probe], Tensor], p
 
 def _link_rate(device: torch.device, stride: int) -> float:
     """Bits per second, while each process sends to the one ``stride`` further on. It is the slowest's."""
-    rank, size, count = dist.get_rank(), dist.get_world_size(), 2**16
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    count = 2**16
     where = torch.device("cpu") if dist.get_backend() == "gloo" else device
     while True:
         sent, received = torch.zeros(2, count, dtype=torch.uint8, device=where)
@@ -130,12 +139,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.disable(logging.WARNING)
     layout = _layout(options.accelerator, options.devices)
     processes = layout["devices"] * layout["num_nodes"]
-    problem, wrong = Problem(max(4, 2 * processes)), 0
+    problem = Problem(max(4, 2 * processes))
+    wrong = 0
     common = {"workers": problem.workers, "partition": problem.shards, "seed": 0, "timeout": 120}
     for number, (name, kind, loop) in enumerate(_cases(problem)):
         strategy = kind(process_group_backend=options.backend, **common)
         error = _error_of(strategy, loop, problem, layout)
-        say, device = partial(print, flush=True) if strategy.is_global_zero else lambda _: None, strategy.root_device
+        say = partial(print, flush=True) if strategy.is_global_zero else lambda _: None
+        device = strategy.root_device
         if number == 0:
             card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
             over = f" over {dist.get_backend()}" if processes > 1 else ""

@@ -5,7 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-STEPS, PERIOD, BATCH, RATE, WIDTH = 8, 4, 4, 0.05, 320
+STEPS = 8
+PERIOD = 4
+BATCH = 4
+RATE = 0.05
+WIDTH = 320
 
 
 class Problem:
@@ -13,7 +17,8 @@ class Problem:
 
     def __init__(self, workers: int) -> None:
         generator = torch.Generator().manual_seed(0)
-        self.workers, size = workers, STEPS * BATCH
+        self.workers = workers
+        size = STEPS * BATCH
         self.inputs = torch.randn(workers * size, WIDTH, dtype=torch.float64, generator=generator) / WIDTH**0.5
         self.targets = self.inputs @ torch.randn(WIDTH, dtype=torch.float64, generator=generator)
         self.shards = [list(range(k * size, (k + 1) * size)) for k in range(workers)]
@@ -23,7 +28,8 @@ class Problem:
 
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
         """With a row for each worker."""
-        inputs, targets = self.inputs.view(-1, STEPS, BATCH, WIDTH), self.targets.view(-1, STEPS, BATCH)
+        inputs = self.inputs.view(-1, STEPS, BATCH, WIDTH)
+        targets = self.targets.view(-1, STEPS, BATCH)
         return inputs[:, step], targets[:, step]
 
     def gradients(self, x: Tensor, step: int) -> Tensor:
@@ -55,7 +61,8 @@ def gossip(problem: Problem) -> Tensor:
 
 
 def choco(problem: Problem) -> Tensor:
-    x, public = problem.zeros(), problem.zeros()
+    x = problem.zeros()
+    public = problem.zeros()
     for step in range(STEPS):
         public += int8(x - public)
         x += _ring(public) / 2 - RATE * problem.gradients(x, step)
@@ -64,28 +71,35 @@ def choco(problem: Problem) -> Tensor:
 
 def diloco(problem: Problem) -> Tensor:
     """In int8, with a delay of one step. The last round's correction is still on its way."""
-    x, errors, sent = problem.zeros(), problem.zeros(), problem.zeros()
-    centre, momentum = x[0].clone(), x[0].clone()
+    x = problem.zeros()
+    errors = problem.zeros()
+    sent = problem.zeros()
+    centre = x[0].clone()
+    momentum = x[0].clone()
     for step in range(STEPS):
         x -= RATE * problem.gradients(x, step)
         if step % PERIOD == 0:
             x += centre - sent
         if (step + 1) % PERIOD == 0:
-            sent, errors = x.clone(), errors + x - centre
+            sent = x.clone()
+            errors = errors + x - centre
             messages = int8(errors)
-            errors, change = errors - messages, int8(messages.mean(0))
+            errors = errors - messages
+            change = int8(messages.mean(0))
             momentum = 0.9 * momentum + change
             centre += 0.7 * (change + 0.9 * momentum)
     return centre
 
 
 def elastic(problem: Problem) -> Tensor:
-    x, centre = problem.zeros(), problem.zeros()[0]
+    x = problem.zeros()
+    centre = problem.zeros()[0]
     for step in range(STEPS):
         x -= RATE * problem.gradients(x, step)
         if (step + 1) % PERIOD == 0:
             pulls = 0.9 / problem.workers * (x - centre)
-            x, centre = x - pulls, centre + pulls.sum(0)
+            x = x - pulls
+            centre = centre + pulls.sum(0)
     return centre
 
 
@@ -110,6 +124,7 @@ def random_search(problem: Problem, direction: Callable[[int, int], Tensor]) -> 
 def agem(problem: Problem, inputs: Tensor, targets: Tensor) -> Tensor:
     x = problem.zeros()
     for step in range(STEPS):
-        gradient, past = problem.gradients(x, step).mean(0), (inputs @ x[0] - targets) @ inputs
+        gradient = problem.gradients(x, step).mean(0)
+        past = (inputs @ x[0] - targets) @ inputs
         x -= RATE * (gradient - (gradient @ past).clamp(max=0) / (past @ past) * past)
     return x[0]

@@ -31,8 +31,9 @@ class _Loader(importlib.machinery.SourceFileLoader):
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module:
                 node.module = _renamed(node.module)
-            for alias in node.names if isinstance(node, ast.Import) else ():
-                alias.name = _renamed(alias.name)
+            elif isinstance(node, ast.Import):
+                for alias in node.names:
+                    alias.name = _renamed(alias.name)
         return compile(tree, self.path, "exec")
 
 

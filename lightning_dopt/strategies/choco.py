@@ -86,7 +86,8 @@ class ChocoSGD(WorkerStrategy):
         for public, pull in zip(self._public, self._pulls, strict=True):
             public.copy_(mean)
             pull.zero_()
-        self._pulled_over.crc, self._is_stale = self._graph, False
+        self._pulled_over.crc = self._graph
+        self._is_stale = False
 
     @override
     def after_step(self, step: int) -> None:

@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_dopt.arguments import Count, declared
 from lightning_dopt.base import Replay
 from lightning_dopt.memory import EpisodicMemory
+from lightning_dopt.projection import TOO_MANY_TASKS
 from lightning_dopt.strategies.allreduce import AllReduceSGD
 
 _LAST_MEMORY: WeakKeyDictionary[pl.LightningModule, EpisodicMemory] = WeakKeyDictionary()
@@ -43,7 +44,8 @@ class ContinualStrategy(AllReduceSGD):
                 f" `Trainer(reload_dataloaders_every_n_epochs={self.epochs_per_task})`."
             )
         assert self.memory is not None
-        earlier, _LAST_MEMORY[trainer.lightning_module] = _LAST_MEMORY.get(trainer.lightning_module), self.memory
+        earlier = _LAST_MEMORY.get(trainer.lightning_module)
+        _LAST_MEMORY[trainer.lightning_module] = self.memory
         if earlier is not None and earlier.tasks and not self.memory.tasks and trainer.ckpt_path is None:
             rank_zero_warn(
                 f"This module has learnt a task already, but this {type(self).__name__} has a new, empty memory, so it"
@@ -53,7 +55,9 @@ class ContinualStrategy(AllReduceSGD):
     def declare_replay(self, each_task: bool) -> Replay:
         """Gradients on the memory: one for ``each_task``, or one for a draw from all."""
         assert self.memory is not None
-        return self.world.replay(self.memory, each_task=each_task, epochs_per_task=self.epochs_per_task)
+        return self.world.replay(
+            self.memory, each_task=each_task, epochs_per_task=self.epochs_per_task, advice=TOO_MANY_TASKS
+        )
 
     @override
     def describe(self) -> list[str]:

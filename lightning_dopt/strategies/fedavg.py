@@ -74,7 +74,8 @@ class FedAvg(WorkerStrategy):
     def _check_cohort(self, workers: int | None) -> None:
         if workers is not None and (self.workers_per_round or 0) > workers:
             raise ValueError(f"`workers_per_round={self.workers_per_round}` is more than the {workers} `workers`.")
-        size, fewest = self.workers_per_round or workers, self.aggregator.fewest_clients if self.aggregator else 1
+        size = self.workers_per_round or workers
+        fewest = self.aggregator.fewest_clients if self.aggregator else 1
         if size is not None and size < fewest:
             raise ValueError(f"{self.aggregator!r} needs at least {fewest} clients in a round, and there are {size}.")
 
@@ -100,14 +101,17 @@ class FedAvg(WorkerStrategy):
 
     def draw_cohort(self, round: int) -> list[int]:
         """The clients that are asked to train."""
-        size, random = self.world.size, self.world.numpy_generator("cohort", round)
+        size = self.world.size
+        random = self.world.numpy_generator("cohort", round)
         if self.cohort is not None:
             return arguments.distinct_below("What `cohort` returns", self.cohort(round, random), size)
         return random.choice(size, self.workers_per_round or size, replace=False).tolist()
 
     @override
     def choose_cohort(self, round: int) -> dict[int, int]:
-        world, passes, drawn = self.world, self.local_epochs or 1, sorted(self.draw_cohort(round))
+        world = self.world
+        passes = self.local_epochs or 1
+        drawn = sorted(self.draw_cohort(round))
         if self.dropout:
             chances = world.numpy_generator("dropout", round).random(len(drawn))
             drawn = [client for client, chance in zip(drawn, chances, strict=True) if chance >= self.dropout]
@@ -132,6 +136,12 @@ class FedAvg(WorkerStrategy):
         if self.world.clients.cohort:
             with self.world.exchange():
                 self.outer.step(self.change.start().wait())
+
+    @property
+    @override
+    def adjusts_gradients(self) -> bool:  # type: ignore[override]
+        is_own = getattr(self.adjust_gradients, "__func__", None) is FedAvg.adjust_gradients
+        return bool(self.proximal_mu) or not is_own
 
     @override
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:

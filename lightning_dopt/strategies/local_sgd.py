@@ -47,6 +47,7 @@ class LocalSGD(WorkerStrategy):
     offload: Flag = False
 
     outer_optimizer: Callable[..., Optimizer] | None = None
+    placement_arguments = (*WorkerStrategy.placement_arguments, "offload")
 
     def __init__(self, **common: Any) -> None:
         super().__init__(**common)
@@ -60,7 +61,9 @@ class LocalSGD(WorkerStrategy):
 
     @override
     def start(self) -> None:
-        world, host, count = self.world, self.offload, count_of(self.fragments)
+        world = self.world
+        host = self.offload
+        count = count_of(self.fragments)
         self._global = world.shared("global", on_host=host)
         self._sent = world.per_worker("sent", on_host=host) if self.delay else None
         self._buffers = world.shared("buffers", like="buffers") if self.evaluate == "global" else None
@@ -102,8 +105,11 @@ class LocalSGD(WorkerStrategy):
         self.world.begin_exchange(only=self._only[fragment])
         weights = [worker.weights for worker in self.world.workers]
         self._changes[fragment].start(weights, origin=self._global)
-        self._round.due, self._round.stepped = due, False
-        for x, sent in self.world.each(weights, self._sent) if self._sent else ():
+        self._round.due = due
+        self._round.stepped = False
+        if self._sent is None:
+            return
+        for x, sent in self.world.each(weights, self._sent):
             # The other fragments have no correction on its way, as if they had sent c.
             self._part(sent.copy_(self._global) if self._plan else sent, fragment).copy_(x)
 

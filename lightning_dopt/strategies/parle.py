@@ -58,15 +58,18 @@ class Parle(WorkerStrategy):
 
     @override
     def start(self) -> None:
-        world, steps = self.world, self.world.steps_per_epoch
+        world = self.world
+        steps = self.world.steps_per_epoch
         if self.scoping is None and steps is None:
             raise ValueError("`scoping=None` needs the steps per epoch, and the loader has no length. Pass `scoping=`.")
         self._scoping = world.shared_values(
             "scoping", growth=0.5 / (steps or 1) if self.scoping is None else self.scoping
         )
-        self._anchors, self._running_means = world.per_worker("anchor"), world.per_worker("running_mean")
+        self._anchors = world.per_worker("anchor")
+        self._running_means = world.per_worker("running_mean")
         self._momenta = world.per_worker("momentum", like="zeros")
-        self._mean_z, self._direction = world.shared("mean"), world.shared("direction", like="scratch")
+        self._mean_z = world.shared("mean")
+        self._direction = world.shared("direction", like="scratch")
         self._change = world.mean("change", period=self.period)
 
     def _gamma_and_rho(self) -> tuple[float, float]:

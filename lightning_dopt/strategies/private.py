@@ -22,7 +22,8 @@ _REFUSED = {
     "personal": "the consensus would show the mean of the personal entries without noise",
     "compression": "rounding could make an update longer than `clip`",
 }
-_COHORT, _NOISE = 0, 1
+_COHORT = 0
+_NOISE = 1
 
 
 @declared
@@ -59,8 +60,9 @@ class PrivateFedAvg(FedAvg):
 
     def __init__(self, **common: Any) -> None:
         super().__init__(**common)
-        for name in (name for name in _REFUSED if getattr(self, name)):
-            raise ValueError(f"PrivateFedAvg takes no `{name}`, because {_REFUSED[name]}.")
+        for name, reason in _REFUSED.items():
+            if getattr(self, name):
+                raise ValueError(f"PrivateFedAvg takes no `{name}`, because {reason}.")
         if self.weighting == "samples":
             raise ValueError(
                 'PrivateFedAvg takes no `weighting="samples"`, because the noise is made for equal weights.'
@@ -95,8 +97,10 @@ class PrivateFedAvg(FedAvg):
 
     @override
     def collect(self, client: Worker, share: float) -> None:
-        server, module = self.world.clients.server, self.lightning_module
-        for name, buffer in module.named_buffers() if module else ():
+        server = self.world.clients.server
+        module = self.lightning_module
+        assert module is not None
+        for name, buffer in module.named_buffers():
             before = server.buffers.named.get(name)
             if buffer.is_floating_point() and (before is None or not _same(buffer, before)):
                 raise _changing_buffer(name)
@@ -111,7 +115,8 @@ class PrivateFedAvg(FedAvg):
         with world.exchange():
             change = self.change.start().wait()
             # torch's generator on the CPU keeps only 32 bits of its seed, which could all be tried.
-            random, row = np.random.default_rng([_NOISE, world.step, self._secret]), change.flatten()
+            random = np.random.default_rng([_NOISE, world.step, self._secret])
+            row = change.flatten()
             noise = change.unflatten(torch.from_numpy(random.standard_normal(len(row))).to(row))
             self.outer.step(change.add_(noise, self.noise_multiplier * self.clip / (self.sampling_rate * world.size)))
         self._spent.rounds = privacy.with_rounds(

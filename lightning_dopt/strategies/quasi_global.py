@@ -39,17 +39,22 @@ class QuasiGlobalSGD(GraphStrategy):
     @override
     def start(self) -> None:
         self._mixing = self.mixing_of_weights()
-        self._momenta, self._before = self.world.per_worker("momentum", like="zeros"), self.world.per_worker("before")
+        self._momenta = self.world.per_worker("momentum", like="zeros")
+        self._before = self.world.per_worker("before")
 
     @override
     def local_update(self, batch: Batch) -> None:
-        for worker in self.world.workers if batch.ends_step else ():
+        if batch.ends_step:
+            self._set_momentum_buffers()
+        batch.train()
+
+    def _set_momentum_buffers(self) -> None:
+        for worker in self.world.workers:
             self._before[worker].copy_(worker.weights)
             for name, state in self.world.optimizer_state(worker).items():
                 if state.get("momentum_buffer") is None:
                     state["momentum_buffer"] = torch.empty_like(worker.weights.named[name])
                 state["momentum_buffer"].copy_(self._momenta[worker].named[name])
-        batch.train()
 
     @override
     def after_step(self, step: int) -> None:

@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lightning_dopt.arguments import Count, Flag, Positive, Size, declared, size, within
 from lightning_dopt.base import Batch, WorkerStrategy
-from lightning_dopt.search import coefficients_of, sum_of_known
+from lightning_dopt.search import coefficients_of, drawn_by_loss, sum_of_known
 from lightning_dopt.vector import Vector
 
 _LEFT_OUT = "A direction gave a loss that is not finite, and was left out. A smaller `sigma` may help."
@@ -75,7 +75,8 @@ class RandomSearch(WorkerStrategy):
     @override
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
         self._check_top(workers)
-        [optimizer], module = trainer.optimizers, trainer.lightning_module
+        [optimizer] = trainer.optimizers
+        module = trainer.lightning_module
         eps = max((torch.finfo(p.dtype).eps for p in module.parameters() if p.requires_grad), default=0)
         if self.sigma < eps:
             rank_zero_warn(f"`sigma={self.sigma}` drowns in the rounding of the weights. Try `sigma=0.01`.")
@@ -96,11 +97,13 @@ class RandomSearch(WorkerStrategy):
         self._best = world.shared("best") if self.keep_best else None
         # `losses` is the sum over the step's batches, which share their directions and so act as one large batch.
         self._search = world.shared_values("search", losses=None, lowest=None, forward_passes=0, scored=0, kept=0)
-        self._norm, self._drawn = torch.zeros(()), dict[tuple[int, int], Vector]()
+        self._norm = torch.zeros(())
+        self._drawn = dict[tuple[int, int], Vector]()
         if self.in_place and world.gradient_hooks:
             rank_zero_warn(f"`in_place` keeps no gradient for {world.gradient_hooks[0]} to see. A mask needs it off.")
         if not self.in_place:
-            self._copy, self._delta = world.shared("copy", like="scratch"), world.shared("delta", like="scratch")
+            self._copy = world.shared("copy", like="scratch")
+            self._delta = world.shared("delta", like="scratch")
             # A small model's directions take as long to draw again as its forward pass.
             size = sum(weight.nbytes for weight in self._theta.named.values())
             self._keeps_directions = world.members * self.directions * size <= 2**24
@@ -174,7 +177,8 @@ class RandomSearch(WorkerStrategy):
         return losses
 
     def _estimate(self, batch: Batch) -> tuple[Tensor, Vector] | None:
-        search, losses = self._search, self._try_directions(batch)
+        search = self._search
+        losses = self._try_directions(batch)
         if self.prioritize and not self.keep_best:
             self._lower(batch, losses.mean((1, 2)))
         # Only a process whose workers all skipped has to ask the device whether the others did too.
@@ -183,7 +187,8 @@ class RandomSearch(WorkerStrategy):
             search.losses = sum_of_known(search.losses, losses) if earlier else losses
         if not batch.ends_step or search.losses is None:
             return None
-        losses, search.losses = search.losses / batch.accumulation, None
+        losses = search.losses / batch.accumulation
+        search.losses = None
         coefficients = coefficients_of(losses.view(-1, 2), self.top, None if self.normalize else 2 * self.sigma)
         if self.normalize and not coefficients.any():
             return None
@@ -199,7 +204,8 @@ class RandomSearch(WorkerStrategy):
 
     def _descend(self, terms: Sequence[tuple[tuple[int, int], Tensor]], coefficients: Tensor) -> None:
         """A step of plain SGD along Σ coefficient·δ, one tensor at a time."""
-        weights, groups = self._theta.named, self.world.param_groups(frozen=False)
+        weights = self._theta.named
+        groups = self.world.param_groups(frozen=False)
         for name, group in groups.items():
             weights[name].mul_(1 - group["lr"] * group["weight_decay"])
         for direction, coefficient in terms:
@@ -211,20 +217,14 @@ class RandomSearch(WorkerStrategy):
 
     @override
     def choose_batches(self, counts: Sequence[int], steps: int, done: int) -> np.ndarray:
-        search, shape = self._search, (len(counts), max(counts))
+        search = self._search
+        shape = (len(counts), max(counts))
         if search.lowest is None or search.lowest.shape != shape:
             search.lowest = torch.full(shape, torch.inf, dtype=torch.float64, device=self.root_device)
         if self.prioritize is None:
             return super().choose_batches(counts, steps, done)
-        lowest, order = search.lowest.cpu().numpy(), []
-        if lowest.min() < 0:
-            raise ValueError(f"`prioritize` needs positive losses, and a batch had {lowest.min():.4g}. Add a constant.")
-        highest = lowest[np.isfinite(lowest)].max(initial=0) or 1
-        for worker, count in enumerate(counts):
-            chances = np.clip(lowest[worker, :count], 1e-12 * highest, highest)
-            random = self.world.numpy_generator("priority", worker, done)
-            order.append(random.choice(count, min(count, steps), replace=False, p=chances / chances.sum()))
-        return np.stack([np.resize(drawn, steps) for drawn in order])
+        generators = [self.world.numpy_generator("priority", worker, done) for worker in range(len(counts))]
+        return drawn_by_loss(search.lowest.cpu().numpy(), counts, steps, generators)
 
     def _lower(self, batch: Batch, losses: Tensor) -> Tensor:
         """Take every worker's loss on its batch. Returns those batches' lowest losses before it."""
@@ -236,10 +236,13 @@ class RandomSearch(WorkerStrategy):
         losses = torch.zeros(self.world.members, dtype=torch.float64, device=self.root_device)
         for worker in batch.workers:
             losses[worker] = batch.loss(worker)
-        scored, lowest = ~self.world.sum("scores", losses).isnan(), self._lower(batch, losses)
-        kept, search = bool(losses[scored].sum() < lowest[scored].sum()), self._search
+        scored = ~self.world.sum("scores", losses).isnan()
+        lowest = self._lower(batch, losses)
+        kept = bool(losses[scored].sum() < lowest[scored].sum())
+        search = self._search
         search.forward_passes += len(losses)
-        search.scored, search.kept = search.scored + 1, search.kept + kept
+        search.scored = search.scored + 1
+        search.kept = search.kept + kept
         return kept
 
     @override

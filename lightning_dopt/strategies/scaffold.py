@@ -39,8 +39,10 @@ class Scaffold(FedAvg):
     def start(self) -> None:
         super().start()
         world = self.world
-        self._control, self._own = world.shared("control", like="zeros"), world.per_worker("own_control", like="zeros")
-        self._sums, self._counts = world.per_worker("sum", like="scratch"), dict[int, Tensor]()
+        self._control = world.shared("control", like="zeros")
+        self._own = world.per_worker("own_control", like="zeros")
+        self._sums = world.per_worker("sum", like="scratch")
+        self._counts = dict[int, Tensor]()
         # Compression would let v drift from the mean of all v_k for good.
         self._correction = world.mean("control", only=self.aggregate, buffers=False, compression=None)
 
@@ -59,7 +61,9 @@ class Scaffold(FedAvg):
     @override
     def collect(self, client: Worker, share: float) -> None:
         super().collect(client, share)
-        count, own, total = self._counts.pop(client.index), self._own[client], self._sums[client]
+        count = self._counts.pop(client.index)
+        own = self._own[client]
+        total = self._sums[client]
         names = self._correction.names
         change = (total.only(names) / count.clamp(min=1)).sub_(own).zero_unless_(count > 0)
         self._correction.add(client, change, share=1 / self.world.size)

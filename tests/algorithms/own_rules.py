@@ -55,7 +55,7 @@ class Scaffold(dopt.FedAvg):
             self.drift.add(client, new, origin=self.controls[client], share=1 / self.world.size)
             self.controls[client], self.counts[client].updates = new, 0
             self.sums[client].zero_()
-        with self.exchange():
+        with self.world.exchange():
             self.change.start(), self.drift.start()
             server.weights += self.change.wait()
             self.control += self.drift.wait()

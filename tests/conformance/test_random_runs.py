@@ -1,4 +1,4 @@
-"""Drawn combinations of a strategy, its options, a module's habits, a layout and a break.
+"""Drawn combinations of a strategy, its options, a module's habits, a layout, and a break or `vectorize`.
 
 For more of them, set the range of seeds: `DRAWS=100:1100 pytest -n 2 tests/conformance/test_random_runs.py`.
 """
@@ -123,3 +123,47 @@ def test_neither_the_layout_nor_a_break_nor_validating_changes_a_drawn_run(seed)
     assert_same(train(processes, callbacks=[SaveAfterBatches(broken_at)]), expected, 1e-8)
     assert_same(train(resume=f"{broken_at}.ckpt"), expected, 1e-8)
     assert_same(train(validation=loader(8), val_check_interval=1.0 if case.in_rounds else 2), expected, 1e-8)
+
+
+class Batchable(Habitual):
+    """Without the habits that `vectorize` refuses. With a `width` of 300, its gradients fill several buckets."""
+
+    def __init__(self, habits, width, **options):
+        super().__init__(habits, **options)
+        layers = [nn.Linear(6, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 6)]
+        self.body.extend(layer.double() for layer in layers)
+        self.all_weights += [weight for layer in layers for weight in layer.parameters()]
+        for layer in self.body:
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0.0
+
+
+# Where workers share weights, a batched pass meets the buckets of their gradients, so those rules come up more often.
+KINDS = [kind for other in OPTIONS for kind in (other, dopt.AllReduceSGD, dopt.LocalSGD)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_drawn_run_that_is_vectorized_on_several_processes_gives_the_result_of_taking_turns(seed):
+    draw = random.Random(f"vectorized {seed}")
+    kind = KINDS[seed * 7 % len(KINDS)]
+    workers = draw.choice([4, 6])
+    arguments = {name: draw.choice(each) for name, each in OPTIONS[kind].items()}
+    if "group_size" in arguments:
+        arguments["group_size"] = draw.choice([1, 2, workers // 2])
+    case = Case(kind, workers=workers, timeout=30, partition=draw.choice([None, "iid"]), **arguments)
+    habits = [habit for habit in ("hidden", "teacher", "clamps", "thaws", "restarts") if draw.random() < 0.3]
+    options = {"optimizer": draw.choice([SGD, MOMENTUM]), "noisy": draw.random() < 0.5}
+    module = partial(Batchable, habits, draw.choice([6, 300]), **options)
+    settings = {"max_epochs": 2, "accumulate_grad_batches": draw.choice([1, 1, 2])}
+    settings["gradient_clip_val"] = draw.choice([None, 0.5])
+    # Some workers' last batches are shorter than the others'.
+    data = loader(workers * 4 * 3 - draw.choice([0, 1, workers + 1]), shuffle=True)
+    processes, vectorize = draw.choice([2, 3]), draw.choice([True, 2])
+    print(kind.__name__, case.arguments, module.args, options, settings, len(data.dataset), processes, vectorize)
+
+    def train(devices, vectorize):
+        trainer = partial(fit, strategy=case(vectorize=vectorize), data=data, devices=devices, **settings)
+        return first_of(devices, lambda: state_of(trainer(module()).lightning_module))
+
+    assert_same(train(processes, vectorize), train(1, False), 1e-8)

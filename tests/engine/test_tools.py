@@ -46,16 +46,26 @@ def weights_of(strategy):
     return [worker.weights for worker in strategy.world.workers]
 
 
+def declare_mean(self):
+    self.mean = self.world.mean("mean")
+
+
 def test_two_exchanges_in_one_step_get_different_noise_that_is_the_same_on_any_layout():
     def twice(self, step):
         for _ in range(2):
-            with self.exchange():
-                self.average(weights_of(self))
+            with self.world.exchange():
+                self.mean.start(weights_of(self)).wait()
 
     def draws(devices):
         drawn = []
         hooks = Hooks(lambda exchange: drawn.append(torch.rand(1, generator=exchange.generator(0)).item()))
-        fit(Net(), rule(after_step=twice)(workers=2), devices=devices, max_steps=2, callbacks=[hooks])
+        fit(
+            Net(),
+            rule(start=declare_mean, after_step=twice)(workers=2),
+            devices=devices,
+            max_steps=2,
+            callbacks=[hooks],
+        )
         return drawn
 
     assert len(set(draws(1))) == 4
@@ -89,10 +99,11 @@ def test_a_subclass_of_fedavg_gets_the_hooks_of_a_step_and_names_the_consensus()
 )
 def test_every_process_gets_the_average_in_groups_and_on_one_set_of_weights(base, arguments, expected):
     def average(self, step):
-        means.append(self.average([0 * r.weights + r.index + 1 for r in self.replicas]).flatten().unique().tolist())
+        vectors = [0 * worker.weights + worker.index + 1 for worker in self.world.workers]
+        means.append(self.mean.start(vectors).wait().flatten().unique().tolist())
 
     def run():
-        fit(Net(), rule(base, after_step=average)(workers=4, **arguments), devices=4, max_steps=1)
+        fit(Net(), rule(base, start=declare_mean, after_step=average)(workers=4, **arguments), devices=4, max_steps=1)
         return means
 
     means = []
@@ -149,21 +160,23 @@ def start_twice(self, step):
     self.mean.start(weights_of(self)).start(weights_of(self))
 
 
-def declare_mean(self):
-    self.mean = self.world.mean("mean")
-
-
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (rule(start=lambda self: self.replica_state("copies", like="weight")), "like.*Did you mean 'weights'"),
+        (rule(start=lambda self: self.world.per_worker("copies", like="weight")), "like.*Did you mean 'weights'"),
         (rule(start=lambda self: [self.world.shared("a"), self.world.shared_values("a")]), "'a' already"),
         (rule(start=lambda self: [self.world.mean("a"), self.world.gather("a")]), "'a' already"),
         (rule(start=lambda self: self.world.clients), "choose_cohort"),
         (rule(start=declare_mean, after_step=start_twice), "'mean' is still in flight"),
         (rule(start=declare_mean, after_step=lambda self, step: self.mean.wait()), "'mean' is not in flight"),
-        (rule(after_step=lambda self, step: self.average(weights_of(self)[:1])), "one vector for each"),
-        (rule(adjust_gradients=lambda self, *_: self.average(weights_of(self))), "one worker's turn"),
+        (
+            rule(start=declare_mean, after_step=lambda self, _: self.mean.start(weights_of(self)[:1])),
+            "one vector for each",
+        ),
+        (
+            rule(start=declare_mean, adjust_gradients=lambda self, *_: self.mean.start(weights_of(self))),
+            "one worker's turn",
+        ),
         (rule(dopt.FedAvg, local_update=in_clients_turn), "one worker's turn"),
         (rule(dopt.FedAvg, local_update=lambda self, batch: None), "clients.train"),
         (rule(choose_cohort=lambda self, round: {0: 1}), "clients.train"),

@@ -1,6 +1,7 @@
 """A vectorized run is the one in which workers take turns, or is refused by name."""
 
 import random
+import re
 from functools import partial
 
 import lightning.pytorch as pl
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics import MeanSquaredError
 
@@ -261,6 +263,51 @@ def test_a_modules_habits_give_the_same_result(kind, strategy):
     both(kind, strategy)
 
 
+class Wide(Net):
+    """Its gradients fill several buckets."""
+
+    def __init__(self, width=300, **options):
+        super().__init__(**options)
+        layers = nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 6)
+        self.body = nn.Sequential(*layers).double()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "vectorize", "width", "size"),
+    [
+        (partial(dopt.AllReduceSGD, workers=6), 2, 300, 48),
+        (partial(dopt.AllReduceSGD, workers=6, compression="int8"), 2, 6, 48),
+        (partial(dopt.AllReduceSGD, workers=4), True, 300, 47),
+        (partial(dopt.LocalSGD, workers=6, group_size=2, period=2), 1, 300, 47),
+    ],
+    ids=["two buckets", "int8", "a short last batch", "a group across processes"],
+)
+def test_shared_weights_on_two_processes_give_the_result_of_taking_turns(strategy, vectorize, width, size):
+    def run(vectorize):
+        each = strategy(seed=15, partition="iid", vectorize=vectorize, timeout=20)
+        return trained(Wide(width), each, loader(size), devices=2, max_steps=6)
+
+    assert_same(run(vectorize), run(False), 1e-9)
+
+
+class Thawing(Net):
+    def __init__(self):
+        super().__init__()
+        self.body.requires_grad_(False)
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.body.requires_grad_(True)
+
+
+@pytest.mark.parametrize("strategy", [gossip, partial(dopt.FedAvg, workers=4)], ids=["gossip", "FedAvg"])
+def test_a_weight_that_a_batch_hook_unfreezes_is_trained_at_once(strategy):
+    _, together = both(Thawing, strategy, max_epochs=1)
+    assert not torch.equal(together.body[0].weight, Net().body[0].weight)
+
+
 def test_a_callback_may_replace_an_item_of_the_first_batch():
     def halve(trainer, module, batch, batch_idx):
         batch[0] = batch[0] / 2
@@ -310,10 +357,23 @@ def with_step(step, kind=Net):
     return module
 
 
+RECURRENT = nn.GRU(1, 1).double()
 REFUSED = {
     "item": (lambda self, loss: loss / loss.item(), r"`.*loss\.item\(\).*test_vectorize\.py, line \d+"),
     "a branch": (lambda self, loss: loss if loss > 0 else -loss, "`.*if loss > 0.*torch.where"),
     "the worker": (lambda self, loss: loss * self.worker, "reads `current_worker`"),
+    "recomputing": (
+        lambda self, loss: checkpoint(self.head, loss.expand(6), use_reentrant=False).sum(),
+        r"`lambda.* checkpoint\(self.head.* uses activation checkpointing",
+    ),
+    "reentrant recomputing": (
+        lambda self, loss: checkpoint(self.head, loss.expand(6), use_reentrant=True).sum(),
+        r"`lambda.* checkpoint\(self.head.* uses activation checkpointing",
+    ),
+    "a layer that vmap lacks": (
+        lambda self, loss: RECURRENT(loss.view(1, 1))[0].sum(),
+        r"`lambda.* RECURRENT.* fails under `torch.func.vmap`",
+    ),
     "NumPy": (lambda self, loss: loss * np.random.beta(2, 2), "NumPy's `random`"),  # noqa: NPY002
     "Python": (lambda self, loss: loss * random.random(), "Python's `random`"),
     "its own generator": (lambda self, loss: loss * self.numbers.random(), "draws from `numbers`"),
@@ -329,8 +389,10 @@ REFUSED = {
 @pytest.mark.parametrize(("step", "message"), REFUSED.values(), ids=REFUSED)
 def test_a_step_that_cannot_be_batched_is_refused_before_any_weight_changes(step, message):
     module = with_step(step)
-    with pytest.raises(RuntimeError, match=f"{message}.*`vectorize=False`"):
+    with pytest.raises(RuntimeError, match=f"{message}.*`vectorize=False`") as raised:
         fit(module, gossip(vectorize=True))
+    assert re.search(r"(test_vectorize|toys)\.py, line \d+", str(raised.value))
+    assert (".item()` and an `if`" in str(raised.value)) == (step in (REFUSED["item"][0], REFUSED["a branch"][0]))
     assert_same(state_of(module), state_of(Net()))
 
 

@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_dopt
-from lightning_dopt._engine import saving
+from lightning_dopt._engine.checkpoint import saving
 from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.feed import Loaders
 from lightning_dopt._engine.data.sources import Context
-from lightning_dopt._engine.dealing import source_for
+from lightning_dopt._engine.modes import modes_of
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.preflight import budget_for, layout_for
 from lightning_dopt._engine.rule import Rule
@@ -61,7 +61,7 @@ class PlainCalls:
     def backward(self, loss):
         loss.backward()
 
-    def optimizer_step(self, index, closure):
+    def optimizer_step(self, index, closure, adjust):
         self.optimizer.step(closure)
 
 
@@ -88,24 +88,25 @@ def train(processes, group_size, steps, saved=None):
         torch.distributed.init_process_group("gloo", rank=rank)
     rule, calls, transport = Late(), PlainCalls(), Transport(rank, processes, CPU, timedelta(seconds=30))
     rule.group_size = group_size
+    modes = modes_of(rule)
     layout = layout_for(rule, transport, 1, {})
-    source = source_for(
-        rule, DataLoader(samples(6 * SHARD), BATCH), Context(layout, transport, 0, 0, 0, False, False), 0
+    source = modes.schedule.source(
+        DataLoader(samples(6 * SHARD), BATCH), Context(layout, transport, 0, 0, 0, False, False), 0
     )
-    budget = budget_for(rule, layout, calls.module, [], CPU, keeps_gradients=False, processes_per_host=processes)
+    budget = budget_for(rule, modes, layout, calls.module, [], CPU, keeps_gradients=False, processes_per_host=processes)
     around = Surroundings(lambda: Loaders([source], steps, [steps], itemgetter(0)), budget)
     position = Position(**saved["position"] | {"last": False}) if saved else Position(0, 0, 0, 0, 0)
-    run = Run(rule, calls, around, Setting(layout, transport, Rendezvous(transport), 0, 0), position, saved)
+    run = Run(rule, calls, around, Setting(modes, layout, transport, Rendezvous(transport), 0, 0), position, saved)
     rule.world = World(run)
     run.start()
     if saved:
         saving.restore(run, saved)
-    for row, last in run.rows():
+    for row, last in run.training.batches():
         calls.optimizer.param_groups[0]["lr"] = 0.05 * DECAY**position.step
         turns = run.begin_batch(row)
         run.train(turns, ends_step=True, ends_epoch=last)
         run.end_batch(turns, ends_step=True, ends_epoch=last)
-    run.view.show()
+    run.view.show_consensus()
     saved = saving.keep(run).collect(transport, local=False)
     run.close()
     return calls.module.state_dict(), saved

@@ -34,11 +34,13 @@ class Rendezvous:
 
     def absent(self, purpose: str) -> list[int]:
         """Wait for every process to call this too. Returns those that failed, or did not within the timeout."""
-        transport, missing = self.transport, list(self.transport.world)
+        transport = self.transport
+        missing = list(self.transport.world)
         if transport.alone():
             return []
         self._calls += 1
-        began, noticed = time.monotonic(), False
+        began = time.monotonic()
+        noticed = False
         with suppress(RuntimeError):  # the store went with its process
             self.store.set(f"call/{self._calls}/{transport.rank}", "")
             while missing := [rank for rank in missing if not self.store.check([f"call/{self._calls}/{rank}"])]:
@@ -59,9 +61,12 @@ class Rendezvous:
 
     def read(self, topic: str, seconds: float | None = None) -> list[Any]:
         """The other processes' values. With ``seconds``, only those that are posted by then."""
-        transport, values = self.transport, []
+        transport = self.transport
+        values = []
         deadline = time.monotonic() + (seconds or 0)
-        for rank in () if transport.alone() else (rank for rank in transport.world if rank != transport.rank):
+        if transport.alone():
+            return []
+        for rank in (rank for rank in transport.world if rank != transport.rank):
             with suppress(RuntimeError) if seconds else nullcontext(), transport.guard(rank):
                 while not self.store.check([f"{topic}/{rank}"]):
                     late = time.monotonic() - deadline > (0 if seconds else transport.timeout.total_seconds())
@@ -91,17 +96,16 @@ class StopVote:
     """
 
     def __init__(self, rendezvous: Rendezvous) -> None:
-        self._store, self._transport = rendezvous.store, rendezvous.transport
+        self._store = rendezvous.store
+        self._transport = rendezvous.transport
         self._lock = threading.Lock()
         self._next_gate = 0
         self._bid: int | None = None
         self._decision: tuple[int, int] | None = None
-        self._thread: threading.Thread | None = None
-        if self._store is not None:
-            # A connection of its own, since a waiting connection serves nobody else.
-            self._thread = threading.Thread(target=self._listen, args=[self._store.clone()], daemon=True)
-            self._thread.name = "lightning_dopt-stop"
-            self._thread.start()
+        # A connection of its own, since a waiting connection serves nobody else.
+        self._thread = threading.Thread(target=self._listen, args=[self._store.clone()], daemon=True)
+        self._thread.name = "lightning_dopt-stop"
+        self._thread.start()
 
     def _listen(self, store: Any) -> None:
         with suppress(RuntimeError):  # a lost peer is reported by the next exchange
@@ -116,8 +120,6 @@ class StopVote:
 
     def gate(self, reason: int) -> int:
         """Pass a gate, wishing to stop if ``reason`` is positive. Returns the reason to stop here, or 0."""
-        if self._store is None:
-            return reason
         transport = self._transport
         with self._lock:
             if reason and self._bid is None:
@@ -141,8 +143,6 @@ class StopVote:
         return self._decision[1] if gate >= self._decision[0] else 0
 
     def close(self) -> None:
-        if self._thread is not None:
-            with suppress(RuntimeError):
-                self._store.set(f"wake/{self._transport.rank}", "")
-            self._thread.join(timeout=2)
-            self._thread = None
+        with suppress(RuntimeError):
+            self._store.set(f"wake/{self._transport.rank}", "")
+        self._thread.join(timeout=2)

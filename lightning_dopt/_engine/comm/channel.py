@@ -7,6 +7,8 @@ processes add up, or ``Packets``, which they hand to each other.
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,8 +17,8 @@ from lightning_dopt import _seeds
 from lightning_dopt._engine.comm.swaps import Request, Swap
 from lightning_dopt._engine.comm.transport import Ranks, Transport
 from lightning_dopt._engine.comm.wire import Piece, bytes_of, is_ours, pieces_of
-from lightning_dopt._engine.profiling import label
 from lightning_dopt._flat import Schema
+from lightning_dopt._profiling import label
 from lightning_dopt.codecs import Codec
 
 
@@ -31,24 +33,31 @@ class Channel:
         seed: int = 0,
         device: torch.device | None = None,
     ) -> None:
-        self.name, self.transport, self.compression = name, transport, compression
+        self.name = name
+        self.transport = transport
+        self.compression = compression
         self.device = device or transport.device
         """Where its messages are made."""
         self.codec = compression if isinstance(compression, Codec) else None
         self.cast = None if isinstance(compression, Codec) else compression
         self._seed = _seeds.derive(seed, _seeds.Stream.CODEC, zlib.crc32(name.encode()))
         self._requests: list[Request] = []
-        self._measured: tuple[Schema | None, int] = None, 0
+        self._pieces: WeakKeyDictionary[Schema, dict[int, list[Piece]]] = WeakKeyDictionary()
+        self.starting = partial(label, f"dopt::start {name}")
+        """Around the packing and posting of an exchange."""
+        self.waiting = partial(label, f"dopt::wait {name}")
+        """Around the wait for an exchange and its unpacking."""
 
     def pieces(self, schema: Schema, shares: int = 1) -> list[Piece]:
-        with self.encoding(0):
-            return pieces_of(schema.on(self.device), self.compression, shares)
+        known = self._pieces.setdefault(schema, {})
+        if shares not in known:
+            with self.encoding(0):
+                known[shares] = pieces_of(schema.on(self.device), self.compression, shares)
+        return known[shares]
 
     def message_bytes(self, schema: Schema) -> int:
         """Of one worker's vector."""
-        if self._measured[0] is not schema:
-            self._measured = schema, bytes_of(self.pieces(schema))
-        return self._measured[1]
+        return bytes_of(self.pieces(schema))
 
     def encoding(self, *keys: int) -> AbstractContextManager[None]:
         """A user's codec may draw random numbers. In here they depend on the step and ``keys``, and on no layout."""
@@ -60,14 +69,6 @@ class Channel:
         with _seeds.preserved(self.device):
             _seeds.seed_globals(_seeds.derive(self._seed, self.transport.step, *keys), self.device)
             yield
-
-    def starting(self) -> AbstractContextManager[None]:
-        """Around the packing and posting of an exchange."""
-        return label(f"start {self.name}")
-
-    def waiting(self) -> AbstractContextManager[None]:
-        """Around the wait for an exchange and its unpacking."""
-        return label(f"wait {self.name}")
 
     def start_sum(self, messages: Sequence[Tensor], ranks: Ranks | None = None) -> None:
         self._requests += self.transport.start_sum(messages, ranks)

@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lightning_dopt._engine.budget import size_text
+from lightning_dopt._describing import size_text
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.swaps import Swap
 from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of
@@ -44,7 +44,10 @@ class CodedSum:
 
     def __init__(self, channel: Channel, schema: Schema, ranks: Sequence[int], key: int = 0) -> None:
         """``key`` tells apart the random streams of several sums on one channel."""
-        self._channel, self._schema, self._rank, self._key = channel, schema, channel.transport.rank, key
+        self._channel = channel
+        self._schema = schema
+        self._rank = channel.transport.rank
+        self._key = key
         self._in_shares = isinstance(channel.codec, Integers)
         self._peers = [rank for rank in ranks if rank != self._rank] if self._rank in ranks else []
         self._pieces = channel.pieces(schema, len(ranks) if self._in_shares else 1)
@@ -56,7 +59,8 @@ class CodedSum:
         return Packets([*pieces, _WEIGHT] if pieces else [], count, self._channel.device)
 
     def begin(self, senders: Senders) -> None:
-        self._senders, self._rows = senders, {worker: row for row, worker in enumerate(senders.get(self._rank, ()))}
+        self._senders = senders
+        self._rows = {worker: row for row, worker in enumerate(senders.get(self._rank, ()))}
         self._missing = set(self._rows)
         self._own = {rank: self._packets(pieces, len(self._rows)) for rank, pieces in self._shares.items()}
         self._theirs: dict[int, Packets] = {}
@@ -100,7 +104,8 @@ class CodedSum:
             return
         for worker in sorted(self._missing):  # the others expect a message from each
             self.add(worker, None, None, 0.0, None)
-        mine, peers = self._shares[self._rank], [] if self._channel.transport.isolated else self._peers
+        mine = self._shares[self._rank]
+        peers = [] if self._channel.transport.isolated else self._peers
         self._theirs = {peer: self._packets(mine, len(self._senders[peer])) for peer in peers}
         receives = {p: rows.message() for p, rows in self._theirs.items() if rows.bytes.numel()}
         if not self._in_shares:
@@ -131,24 +136,31 @@ class CodedSum:
         """Wait, and return the sum. In a process that takes no part it is zero."""
         self._channel.wait()
         if self._in_shares:
-            self._own, self._theirs = {}, {}
+            self._own = {}
+            self._theirs = {}
         out = out or Vector.flat(self._schema.on(self._channel.device))
         for rank, packets in self._sums.items():
             for piece, fields in zip(self._shares[rank], packets.fields[0], strict=True):
                 piece.of(out).copy_(piece.decode(fields))
-        for piece, total in self._totals() if self._takes_part and not self._in_shares else ():
-            piece.of(out).copy_(total)
-        self._own, self._theirs, self._sums = {}, {}, {}
+        if self._takes_part and not self._in_shares:
+            for piece, total in self._totals():
+                piece.of(out).copy_(total)
+        self._own = {}
+        self._theirs = {}
+        self._sums = {}
         return out
 
 
 def describe(channel: Channel, schema: Schema, workers: float, processes: int) -> str:
     """The traffic of one sum to which the busiest of ``processes`` contributes that many ``workers``."""
-    message, others = bytes_of(channel.pieces(schema)), processes - 1
+    message = bytes_of(channel.pieces(schema))
+    others = processes - 1
     if isinstance(channel.codec, Integers):
-        text, sent = "of which each process sums a part", message * (workers + 1) * others / processes
+        text = "of which each process sums a part"
+        sent = message * (workers + 1) * others / processes
     else:
-        text, sent = "sent to all the others", message * workers * others
+        text = "sent to all the others"
+        sent = message * workers * others
     text = f"{size_text(message)} from each worker as {channel.codec!r}, {text}"
     if sent > (plain := 2 * schema.nbytes * others / processes):
         text += f" (a process sends {size_text(sent)}, more than the {size_text(plain)} of a plain all-reduce)"

@@ -58,7 +58,8 @@ def send_pieces(message: Tensor, peer: int, group: Any, tag: int) -> None:
 def receive_pieces(message: Tensor, peer: int, group: Any, tag: int, pace: Pace) -> None:
     """It uses ``tag`` for the pieces, and the next one to tell the sender their size."""
     size = min(pace.piece, len(message) // 2 + 1)
-    pieces, arrivals = deque(message.split(size)), []
+    pieces = deque(message.split(size))
+    arrivals = []
     asked: deque[tuple[Any, float, int]] = deque()
     dist.send(torch.tensor([size]), peer, group=group, tag=tag + 1)
     while pieces or asked:

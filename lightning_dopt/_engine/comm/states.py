@@ -42,15 +42,18 @@ class _Room(pickle.Unpickler):
 def _parcels(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """The tensors' bytes, in runs of a small part of them all. Under NCCL each passes through the device."""
     width = min(max(sum(tensor.nbytes for tensor in tensors) // 256, 2**16), 2**24)
-    parcel, room = list[Tensor](), width
+    parcel = list[Tensor]()
+    room = width
     for tensor in (each for each in tensors if each.numel()):
         rest = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
         while len(rest):
             parcel.append(rest[:room])
-            rest, room = rest[room:], room - len(parcel[-1])
+            rest = rest[room:]
+            room = room - len(parcel[-1])
             if not room:
                 yield parcel
-                parcel, room = [], width
+                parcel = []
+                room = width
     if parcel:
         yield parcel
 
@@ -61,11 +64,14 @@ def _pass(transport: Transport, tensors: Sequence[Tensor], peer: int, sending: b
         sizes = [len(each) for each in parcel]
         message = torch.empty(sum(sizes), dtype=torch.uint8, device=transport.device if transport.nccl else "cpu")
         pairs = list(zip(message.split(sizes), parcel, strict=True))
-        for place, piece in pairs if sending else ():
-            place.copy_(piece)
-        transport.finish(transport.start_swap(Swap({peer: message}, {}) if sending else Swap({}, {peer: message})))
-        for place, piece in () if sending else pairs:
-            piece.copy_(place)
+        if sending:
+            for place, piece in pairs:
+                place.copy_(piece)
+            transport.finish(transport.start_swap(Swap({peer: message}, {})))
+        else:
+            transport.finish(transport.start_swap(Swap({}, {peer: message})))
+            for place, piece in pairs:
+                piece.copy_(place)
     transport.bytes_sent = counted
 
 
@@ -95,6 +101,8 @@ def to_first(transport: Transport, values: Iterator[Any]) -> Iterator[Any]:
         send(transport, None, 0)
         return
     yield from values
-    for peer in () if transport.alone() else transport.world[1:]:
+    if transport.alone():
+        return
+    for peer in transport.world[1:]:
         while (value := receive(transport, peer)) is not None:
             yield value

@@ -13,7 +13,8 @@ class Streams:
     """On a device that has none, everything simply runs in turn."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._module = device, torch.get_device_module(device)
+        self._device = device
+        self._module = torch.get_device_module(device)
         self.exist = device.type != "cpu" and hasattr(self._module, "Stream")
         self._stalls: deque[tuple[Any, Any]] = deque()
         self._seconds = 0.0
@@ -35,7 +36,8 @@ class Streams:
     @contextmanager
     def stalling(self) -> Iterator[None]:
         """Around calls that make the current stream wait."""
-        began, ended = self._module.Event(enable_timing=True), self._module.Event(enable_timing=True)
+        began = self._module.Event(enable_timing=True)
+        ended = self._module.Event(enable_timing=True)
         began.record()
         yield
         ended.record()

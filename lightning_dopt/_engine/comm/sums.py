@@ -1,14 +1,19 @@
-"""A sum over all workers, as an all-reduce."""
+"""Weighted sums over the workers of all processes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_dopt._changes import difference
 from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.coded import CodedSum
+from lightning_dopt._engine.comm.link import Term, Total
 from lightning_dopt._engine.comm.transport import Ranks
-from lightning_dopt._flat import chunk_width, chunks, widened
+from lightning_dopt._flat import Schema, chunk_width, chunks, widened
+from lightning_dopt._stacks import floats_of, together
+from lightning_dopt.vector import Vector
 
 
 class Field(NamedTuple):
@@ -24,6 +29,12 @@ class Field(NamedTuple):
         return cls(size, part if one_term else widened(part), channel.cast or part)
 
 
+def fields_of(channel: Channel, weights: Schema, buffers: Schema, one_term: bool = False) -> list[Field]:
+    """Buffers are summed in float64, so that entries that are equal on all workers can be told."""
+    floats = [Field(size, torch.float64, widened(part)) for part, size in buffers.float_sizes.items()]
+    return [Field.of_weights(channel, part, size, one_term) for part, size in weights.sizes.items()] + floats
+
+
 def nbytes(fields: Sequence[Field]) -> int:
     """On the wire."""
     return sum(field.size * field.sent_as.itemsize for field in fields)
@@ -36,9 +47,10 @@ class Sum:
     """
 
     def __init__(self, channel: Channel, fields: Sequence[Field]) -> None:
-        self._channel, self._device = channel, channel.device
+        self._channel = channel
+        self._device = channel.device
         self._width = chunk_width(self._device, sum(field.size for field in fields), copies=2)
-        self._scratch: dict[torch.dtype, Tensor] = {}
+        self._scratch: dict[tuple[str, torch.dtype], Tensor] = {}
         self._messages: list[Tensor] = []
         places: dict[int, tuple[Tensor, Tensor]] = {}
         for dtype in dict.fromkeys(field.sent_as for field in fields):
@@ -46,6 +58,7 @@ class Sum:
             places |= zip(together, self._lay_out_message(list(together.values())), strict=True)
         self.totals = [places[index][0] for index in range(len(fields))]
         self._converted = [(total, place) for total, place in places.values() if total is not place]
+        self._is_clear = True
         self._sent = False
 
     def _lay_out_message(self, fields: list[Field]) -> list[tuple[Tensor, Tensor]]:
@@ -63,40 +76,45 @@ class Sum:
         ]
 
     def clear(self) -> None:
-        for total in self.totals:
-            total.zero_()
+        if not self._is_clear:
+            for total in self.totals:
+                total.zero_()
+        self._is_clear = True
 
-    def add(self, index: int, term: Tensor, origin: Tensor | None, share: float, compress: bool) -> None:
-        """Add ``share`` of ``term − origin`` to a total, a chunk at a time. ``term`` may have several rows."""
-        total, cast = self.totals[index], self._channel.cast if compress else None
+    def add(self, index: int, terms: Tensor, origin: Tensor | None, share: float, compress: bool) -> None:
+        """Add ``share`` of ``terms − origin`` to a total. ``terms`` is one worker's, or has a row for each."""
+        self._is_clear = False
+        total = self.totals[index]
+        cast = self._channel.cast if compress else None
         wide = widened(total.dtype)
-        if term.dim() > 1:
-            for chunk in chunks(len(total), max(1024, self._width // len(term))):
-                rows = term[:, chunk] if origin is None else term[:, chunk].to(wide) - origin[chunk]
-                total[chunk].add_(rows.sum(0, dtype=wide), alpha=share)
+        rows = torch.atleast_2d(terms)
+        needs_copy = origin is not None or cast is not None or (rows.dtype, rows.device) != (wide, total.device)
+        if len(rows) == 1 and not needs_copy and total.dtype == wide:
+            total.add_(rows[0], alpha=share)
             return
-        if origin is None and cast is None and term.dtype == total.dtype == wide and term.device == total.device:
-            total.add_(term, alpha=share)
-            return
-        for chunk in chunks(len(total), self._width):
-            piece = self._through(wide, term[chunk])
+        width = max(1024, self._width // len(rows))
+        for start in range(0, len(total), width):
+            chunk = slice(start, start + width)
+            piece = rows[:, chunk]
+            if needs_copy:
+                piece = self._through(wide, piece)
             if origin is not None:
                 piece.sub_(origin[chunk].to(self._device))
             if cast is not None:
                 piece.copy_(self._through(cast, piece))
-            total[chunk].add_(piece, alpha=share)
+            summed = piece[0] if len(rows) == 1 else torch.sum(piece, 0, out=self._room("sum", wide, piece.shape[1:]))
+            total[chunk].add_(summed, alpha=share)
 
-    def round_(self, tensor: Tensor) -> None:
-        """Keep of a flat tensor what the channel's cast keeps."""
-        for chunk in chunks(len(tensor), self._width):
-            tensor[chunk] = self._through(self._channel.cast or tensor.dtype, tensor[chunk])
+    def _room(self, name: str, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+        if (name, dtype) not in self._scratch or len(self._scratch[name, dtype]) < shape.numel():
+            self._scratch[name, dtype] = torch.empty(shape.numel(), dtype=dtype, device=self._device)
+        return self._scratch[name, dtype][: shape.numel()].view(shape)
 
     def _through(self, dtype: torch.dtype, chunk: Tensor) -> Tensor:
-        if dtype not in self._scratch or len(self._scratch[dtype]) < len(chunk):
-            self._scratch[dtype] = torch.empty(len(chunk), dtype=dtype, device=self._device)
-        return self._scratch[dtype][: len(chunk)].copy_(chunk)
+        return self._room("copy", dtype, chunk.shape).copy_(chunk)
 
     def start(self, ranks: Ranks) -> None:
+        self._is_clear = False
         self._sent = not self._channel.transport.alone(ranks)
         if self._sent:
             # A message in its total's memory fills up from the front, behind the reading.
@@ -107,8 +125,81 @@ class Sum:
 
     def finish(self) -> None:
         """Wait, and leave the sums over the processes in ``totals``."""
+        if not self._sent:
+            return
         self._channel.wait()
-        for total, place in self._converted if self._sent else ():
+        for total, place in self._converted:
             for chunk in reversed(list(chunks(len(total), self._width))):
                 total[chunk] = self._through(place.dtype, place[chunk])
         self._sent = False
+
+
+class ProcessSum:
+    """A ``ModelSum`` as an all-reduce, and under a codec a ``CodedSum`` for the weights.
+
+    A process that fails ends the run, so every term counts, and its error can be updated as it is sent.
+    """
+
+    def __init__(self, channel: Channel, ranks: Ranks, weights: Schema, buffers: Schema, one_term: bool) -> None:
+        self._ranks = ranks
+        self._coded = None
+        if channel.codec is not None:
+            self._coded = CodedSum(channel, weights, ranks)
+            weights = weights.only(())
+        self._sum = Sum(channel, fields_of(channel, weights, buffers, one_term))
+        parts = {part: total.to(part) for part, total in zip(weights.sizes, self._sum.totals, strict=False)}
+        self._weights = Vector.flat(weights.on(channel.device), parts)
+        self._buffers = Vector.flat(buffers.on(channel.device))
+
+    def begin(self, places: Mapping[int, int]) -> None:
+        self._sum.clear()
+        if self._coded is not None:
+            senders: dict[int, list[int]] = {rank: [] for rank in self._ranks}
+            for worker, rank in places.items():
+                senders[rank].append(worker)
+            self._coded.begin(senders)
+
+    def add(self, terms: Sequence[Term], errors: Sequence[Vector] | None = None, compressed: bool = False) -> None:
+        if len({(term.origin, term.share) for term in terms}) > 1:
+            for term in terms:
+                self.add([term], errors, compressed)
+        elif terms:
+            self._add_alike(terms, compressed)
+            if self._coded is not None:
+                for term in terms:
+                    error = None if errors is None else errors[term.row]
+                    self._coded.add(term.worker, term.vector, term.origin, term.share, error)
+
+    def _add_alike(self, terms: Sequence[Term], compressed: bool) -> None:
+        """Terms with one origin and one share, whose rows can be added at once."""
+        origin = terms[0].origin
+        share = terms[0].share
+        for (vectors,) in together([term.vector for term in terms]):
+            for index, part in enumerate(self._weights.parts):
+                subtrahend = None if origin is None else origin.parts[part]
+                self._sum.add(index, vectors.parts[part], subtrahend, share, compress=not compressed)
+        for (buffers,) in together([term.buffers for term in terms]):
+            for index, floats in enumerate(floats_of(buffers), len(self._weights.parts)):
+                self._sum.add(index, floats, None, share, compress=False)
+
+    def start(self) -> None:
+        self._sum.start(self._ranks)
+        if self._coded is not None:
+            self._coded.start()
+
+    def finish(self) -> Total:
+        self._sum.finish()
+        results = [*self._weights.parts.values(), *floats_of(self._buffers)]
+        for result, total in zip(results, self._sum.totals, strict=True):
+            if result is not total:
+                result.copy_(total)
+        weights = self._weights if self._coded is None else self._coded.finish()
+        return Total(weights, self._buffers, counted=1.0)
+
+
+def weighted_change(base: Tensor, shares: Iterable[tuple[Tensor, float]]) -> Tensor:
+    """Σ share · (value − ``base``), for single tensors that lie in no worker's row."""
+    change = torch.zeros_like(base, memory_format=torch.contiguous_format)
+    for value, share in shares:
+        change.add_(difference(value, base), alpha=share)
+    return change

@@ -56,7 +56,8 @@ class TaggedSwaps:
     """
 
     def __init__(self, group: Any, explaining: Callable[[int], AbstractContextManager[None]]) -> None:
-        self._group, self._explaining = group, explaining
+        self._group = group
+        self._explaining = explaining
         self._counts: Counter[tuple[str, int]] = Counter()
         self._paces: dict[int, Pace] = {}
         self.round_trip = 0.0

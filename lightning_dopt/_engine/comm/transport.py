@@ -47,7 +47,10 @@ class Transport:
     """This process's end of the network. With one process, every call is free."""
 
     def __init__(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
-        self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
+        self.rank = rank
+        self.size = size
+        self.device = device
+        self.timeout = timeout
         self.world: Ranks = tuple(range(size))
         self.step = 0
         self.bytes_sent = 0.0
@@ -57,12 +60,14 @@ class Transport:
         self._groups: dict[Ranks, Any] = {self.world: None}
         self._host_groups: dict[Ranks, Any] = {}
         """Under NCCL, the gloo groups for tensors on the host."""
-        self._streams, self._tagged = Streams(device), TaggedSwaps(None, self.explaining)
+        self._streams = Streams(device)
+        self._tagged = TaggedSwaps(None, self.explaining)
         self._seconds_blocked = 0.0
 
     @property
     def seconds_waited(self) -> float:
-        return self._seconds_blocked + self._streams.seconds_stalled()
+        stalled = self._streams.seconds_stalled() if self._streams.exist else 0.0
+        return self._seconds_blocked + stalled
 
     def connect(self, ranks: Ranks) -> None:
         """Prepare collectives among ``ranks``. Every process must make the same calls in the same order."""
@@ -76,7 +81,9 @@ class Transport:
 
     def connect_hosts(self) -> None:
         """Let all groups, also those to come, carry tensors that are on the host."""
-        for ranks in self._groups if self.nccl and self.device.type != "cpu" else ():
+        if not self.nccl or self.device.type == "cpu":
+            return
+        for ranks in self._groups:
             if ranks not in self._host_groups:
                 with self.guard():
                     self._host_groups[ranks] = dist.new_group(list(ranks), timeout=self.timeout, backend="gloo")
@@ -157,7 +164,9 @@ class Transport:
         """Start to sum each tensor in place over ``ranks``."""
         requests: list[Request] = []
         ranks = ranks or self.world
-        for tensor in () if self.alone(ranks) else tensors:
+        if self.alone(ranks):
+            return requests
+        for tensor in tensors:
             with self.explaining():
                 requests.append((dist.all_reduce(tensor, group=self._group(ranks, tensor), async_op=True), None))
             self.bytes_sent += tensor.nbytes * 2 * (len(ranks) - 1) / len(ranks)  # a ring all-reduce
@@ -180,7 +189,8 @@ class Transport:
             between()
             return []
         queued = self._is_queued([*first.tensors, *second.tensors])
-        post_first, post_second = self._prepare(first, queued), self._prepare(second, queued)
+        post_first = self._prepare(first, queued)
+        post_second = self._prepare(second, queued)
         with self.explaining():
             requests = post_first()
 
@@ -190,7 +200,9 @@ class Transport:
             with self.explaining():
                 self._wait(post_second())
 
-        return [(each, None) for each in (self._streams.aside(go_on) if queued else [InBackground(go_on)])]
+        if queued:
+            return [(event, None) for event in self._streams.aside(go_on)]
+        return [(InBackground(go_on), None)]
 
     def _wait(self, requests: list[Request]) -> None:
         while requests and not self.isolated:

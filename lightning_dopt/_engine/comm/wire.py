@@ -22,7 +22,9 @@ class Piece(ABC):
     formats: list[Format]
 
     def __init__(self, part: torch.dtype, start: int, stop: int) -> None:
-        self.part, self.start, self.stop = part, start, stop
+        self.part = part
+        self.start = start
+        self.stop = stop
 
     def of(self, vector: Vector) -> Tensor:
         whole = vector.parts[self.part]
@@ -61,7 +63,9 @@ class Blocks(Piece):
     """Consecutive tensors, or parts of them, under one of our own codecs."""
 
     def __init__(self, codec: BlockCodec, part: torch.dtype, start: int, lengths: list[int]) -> None:
-        self._codec, self._lengths, self._unit = codec, lengths, ALIGNMENT // part.itemsize
+        self._codec = codec
+        self._lengths = lengths
+        self._unit = ALIGNMENT // part.itemsize
         super().__init__(part, start, start + sum(rounded_up(length, self._unit) for length in lengths))
         rows = sum(-(-length // codec.block) for length in lengths)
         self.formats = codec.formats(rows, lengths)
@@ -83,7 +87,9 @@ class OneTensor(Piece):
 
     def __init__(self, codec: Codec, entry: Entry, device: torch.device) -> None:
         super().__init__(entry.part, entry.start, entry.stop)
-        self._codec, self._entry, self._device = codec, entry, device
+        self._codec = codec
+        self._entry = entry
+        self._device = device
         sample = torch.linspace(-1, 2, entry.stop - entry.start, dtype=entry.part, device=device)
         self.formats = [(part.shape, part.dtype) for part in self._encoded(sample)]
 
@@ -154,19 +160,23 @@ def pieces_of(schema: Schema, compression: torch.dtype | Codec | None, shares: i
 
 def _joined(codec: BlockCodec, entries: Sequence[Entry], width: int, device: torch.device) -> Iterator[Piece]:
     """Pieces of about ``width`` numbers. A tensor whose memory is not in row-major order goes alone."""
-    start, lengths, filled = 0, list[int](), 0
+    start = 0
+    lengths = list[int]()
+    filled = 0
     for entry in entries:
         position = entry.start
         while position < entry.stop:
             if lengths and (filled >= width or not entry.is_row_major):
                 yield Blocks(codec, entry.part, start, lengths)
-                lengths, filled = [], 0
+                lengths = []
+                filled = 0
             if not entry.is_row_major:
                 yield OneTensor(codec, entry, device)
                 break
             start = start if lengths else position
             lengths.append(min(entry.stop - position, rounded_up(width - filled, codec.block)))
-            position, filled = position + lengths[-1], filled + lengths[-1]
+            position = position + lengths[-1]
+            filled = filled + lengths[-1]
     if lengths:
         yield Blocks(codec, entries[0].part, start, lengths)
 

@@ -21,7 +21,8 @@ from lightning_dopt._seeds import derive
 
 
 def source_of(loader: Any, partition: Any, context: Context) -> Source:
-    layout, seed = context.layout, context.seed
+    layout = context.layout
+    seed = context.seed
     if partition is None and not is_indexed(loader):
         return StreamSource(loader, context)
     if is_indexed(loader):

@@ -19,10 +19,14 @@ class ChosenPlan(Plan):
     def __init__(
         self, source: IndexedSource, fraction: float, choose: Callable[[Sequence[int], int, int], np.ndarray]
     ) -> None:
-        plan, layout = source.plan, source.context.layout
+        plan = source.plan
+        layout = source.context.layout
         assert source.steps is not None
-        self._local, self._device, self._choose = layout.local, source.context.transport.device, choose
-        self._batches, self.sizes = plan.one_pass(), plan.sizes
+        self._local = layout.local
+        self._device = source.context.transport.device
+        self._choose = choose
+        self._batches = plan.one_pass()
+        self.sizes = plan.sizes
         workers = range(layout.workers)
         self._counts = [plan.batches_of(k) if isinstance(plan, ShardPlan) else source.steps for k in workers]
         self.steps = max(1, round(fraction * source.steps))

@@ -30,15 +30,16 @@ class Loaders:
     mode: str = "max_size_cycle"
     repeats: bool = False
     """Whether every epoch has the same batches."""
-    client_limit: int | None = None
-    """The most batches that a client takes in a round."""
+    batch_limit: int | None = None
+    """The most batches that the user allows a worker in an epoch, if that is given as a count."""
     outlasts_run: bool = False
     """Whether the user has set the steps of an epoch to at least those of the whole run."""
 
 
 class Feed:
     def __init__(self, loaders: Callable[[], Loaders], transport: Transport) -> None:
-        self.loaders, self._transport = loaders, transport
+        self.loaders = loaders
+        self._transport = transport
 
     @property
     def sources(self) -> list[Source]:
@@ -51,7 +52,8 @@ class Feed:
 
     def epoch(self, position: Position) -> Iterator[tuple[Row, bool]]:
         """The rest of the epoch's rows, each with whether it is the last."""
-        loaders, agreeing = self.loaders(), self.needs_agreement
+        loaders = self.loaders()
+        agreeing = self.needs_agreement
         steps = loaders.steps
         if position.last or (steps is not None and position.batch >= steps):
             return
@@ -70,11 +72,13 @@ class Feed:
         # A stream that starts again to keep up with others is resumed from the start of its epoch.
         cycles = loaders.mode == "max_size_cycle" and len(loaders.sources) > 1
         while row is not None:
-            for source in () if cycles else loaders.sources:
-                source.mark(ended=False)  # before the look ahead
+            if not cycles:
+                for source in loaders.sources:
+                    source.mark(ended=False)  # before the look ahead
             following = None if position.batch + 1 == steps else take(position.batch + 1)
-            for source in loaders.sources if following is None else ():
-                source.mark(ended=True)
+            if following is None:
+                for source in loaders.sources:
+                    source.mark(ended=True)
             yield row, following is None
             row = following
 
@@ -89,7 +93,9 @@ class Feed:
         return row if count == self._transport.size else None
 
     def _rows(self, loaders: Loaders, epoch: int, start: int, done: int) -> Iterator[Row]:
-        sources, mode, steps = loaders.sources, loaders.mode, loaders.steps
+        sources = loaders.sources
+        mode = loaders.mode
+        steps = loaders.steps
         cycles = mode == "max_size_cycle" and len(sources) > 1
         ended: set[Source] = set()
         nobody = [None] * len(sources[0].context.layout.local)
@@ -139,7 +145,8 @@ class Feed:
         return plan.order[:, index]
 
     def state_dict(self) -> dict[str, Any]:
-        draws, plan = [source.plan.draws if source.plan else None for source in self.sources], self._chosen_plan()
+        draws = [source.plan.draws if source.plan else None for source in self.sources]
+        plan = self._chosen_plan()
         order = None if plan is None or plan.order is None else plan.order.cpu()
         samplers = [each.state_dict() if each else None for each in draws]
         places = [source.place() if isinstance(source, StreamSource) else None for source in self.sources]

@@ -63,7 +63,8 @@ class Fetcher:
     """A twin of the loader, with its class, collation, pinning and pool of processes, that loads what it is told."""
 
     def __init__(self, loader: DataLoader[Any], length: int = 0, in_process: bool = False) -> None:
-        self._tickets, self._original = _Tickets(length), loader
+        self._tickets = _Tickets(length)
+        self._original = loader
         self._loader = copy.copy(loader)
         # A DataLoader forbids assigning these, and a subclass may have any constructor.
         fields: dict[str, Any] = {"sampler" if loader.batch_sampler is None else "batch_sampler": self._tickets}

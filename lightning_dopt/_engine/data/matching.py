@@ -33,7 +33,8 @@ class Matcher:
                 "`matched=True` compares labels, so it needs one training DataLoader, and validation loaders with a"
                 " `batch_size`, all over map-style data sets."
             )
-        self._source, self._seeds = source, seeds
+        self._source = source
+        self._seeds = seeds
         way_out = "`matched=True` needs a class for each sample, so give the data set `targets`."
         self._classes = classes_of(source.loader.dataset, None, way_out)
         self._pools = {}
@@ -43,8 +44,9 @@ class Matcher:
 
     def share(self, loader: DataLoader[Any], worker: int) -> DataLoader[Any]:
         """The largest part of ``loader`` with the worker's mix. Classes that it lacks are left out of the mix."""
-        plan, (pool, classes) = self._source.plan, self._pools[loader]
-        shard = plan.shards[worker] if isinstance(plan, ShardPlan) else self._source.population()
+        plan = self._source.plan
+        (pool, classes) = self._pools[loader]
+        shard = plan.shards[worker] if isinstance(plan, ShardPlan) else self._source.training_indices()
         there = Counter(classes.tolist())
         wanted = {name: count for name, count in Counter(self._classes[shard].tolist()).items() if name in there}
         if not wanted:

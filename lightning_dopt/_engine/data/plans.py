@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 from typing_extensions import override
 
-from lightning_dopt._engine.layout import Layout
+from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._seeds import Stream, derive, numpy_generator, preserved, seed_globals
 
 Row = list[Any]
@@ -55,7 +55,9 @@ class Draws:
     """
 
     def __init__(self, sampler: Any, seed: int, first_epoch: int, copies: int = 1) -> None:
-        self.sampler, self._seed, self._copies = sampler, seed, copies
+        self.sampler = sampler
+        self._seed = seed
+        self._copies = copies
         self._first = self._next = first_epoch
         self._drawn: list[list[Any]] = []
         self._chain = [each for each in (sampler, getattr(sampler, "sampler", None)) if each is not None]
@@ -140,9 +142,14 @@ class RankPlan(Plan):
         size = len(items)
         each = math.ceil(size / layout.workers)
         batching.check(each if worker < size else 0 for worker in range(layout.workers))
-        self.steps, self.sizes, self.draws = batching.batches_in(each), [each], draws
-        self._items, self._shuffle, self._seed = items, shuffle, seed
-        self._layout, self._width = layout, batching.size
+        self.steps = batching.batches_in(each)
+        self.sizes = [each]
+        self.draws = draws
+        self._items = items
+        self._shuffle = shuffle
+        self._seed = seed
+        self._layout = layout
+        self._width = batching.size
 
     @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
@@ -164,11 +171,15 @@ class ShardPlan(Plan):
     def __init__(
         self, shards: list[np.ndarray], workers: range, batching: Batching, seed: int, shuffle: bool, reorder: bool
     ) -> None:
-        self.shards, self.sizes = shards, [len(shard) for shard in shards]
+        self.shards = shards
+        self.sizes = [len(shard) for shard in shards]
         batching.check(self.sizes)
         self.steps = batching.batches_in(sum(self.sizes) / len(shards))
-        self._workers, self._batching, self._seed = workers, batching, seed
-        self._shuffle, self._reorder = shuffle, reorder
+        self._workers = workers
+        self._batching = batching
+        self._seed = seed
+        self._shuffle = shuffle
+        self._reorder = reorder
 
     def batches_of(self, worker: int) -> int:
         return self._batching.batches_in(self.sizes[worker])
@@ -194,39 +205,43 @@ class ShardPlan(Plan):
 
 
 class DealtPlan(Plan):
-    """A sampler's batches, dealt in turn to ``players`` workers, of which ``seats`` are here.
+    """A sampler's batches, dealt in turn to ``workers``, of which the ``local`` ones are here.
 
     The last round is filled up from the first batches, as DDP fills up its ranks.
     """
 
-    def __init__(self, draws: Draws, players: int, seats: range) -> None:
-        self.draws, self._players, self._seats = draws, players, seats
+    def __init__(self, draws: Draws, workers: int, local: range) -> None:
+        self.draws = draws
+        self._workers = workers
+        self._local = local
         batches = length_of(draws.sampler)
-        self.steps = None if batches is None else math.ceil(batches / players)
-        if batches is not None and batches < players:
+        self.steps = None if batches is None else math.ceil(batches / workers)
+        if batches is not None and batches < workers:
             raise ValueError(f"The loader has {batches} batches, so worker {batches} gets none. Use fewer workers.")
 
     @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
         assert self.draws is not None
         if self.steps is None:
-            return dealt(self.draws.stream(epoch), self._players, self._seats, start)
+            return dealt(self.draws.stream(epoch), self._workers, self._local, start)
         batches = self.draws.epoch(epoch)[0]
-        return dealt(cycle(islice(cycle(batches), self.steps * self._players)), self._players, self._seats, start)
+        return dealt(cycle(islice(cycle(batches), self.steps * self._workers)), self._workers, self._local, start)
 
 
-def dealt(batches: Iterator[Any], players: int, seats: range, start: int) -> Iterator[Row]:
+def dealt(batches: Iterator[Any], workers: int, local: range, start: int) -> Iterator[Row]:
     """Whole rounds of ``batches``, from round ``start`` on."""
-    batches = islice(batches, start * players, None)
-    while len(hand := list(islice(batches, players))) == players:
-        yield hand[seats.start : seats.stop]
+    batches = islice(batches, start * workers, None)
+    while len(row := list(islice(batches, workers))) == workers:
+        yield row[local.start : local.stop]
 
 
 class RedrawnPlan(Plan):
     """Each worker goes through all the batches of a draw of its own."""
 
     def __init__(self, draws: Draws, workers: range) -> None:
-        self.draws, self._workers, self.steps = draws, workers, len(draws.sampler)
+        self.draws = draws
+        self._workers = workers
+        self.steps = len(draws.sampler)
 
     @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:

@@ -46,6 +46,6 @@ def shards_of(partition: Any, dataset: Any, workers: int, seed: int) -> list[np.
     if len(shards) != workers:
         raise ValueError(f"`partition` has {len(shards)} shards for {workers} workers. Pass `workers={len(shards)}`.")
     for k, shard in enumerate(shards):
-        for index in shard[(shard < 0) | (shard >= size)]:
-            raise ValueError(f"`partition` gives worker {k} index {index}, but the data set has {size} samples.")
+        if len(outside := shard[(shard < 0) | (shard >= size)]):
+            raise ValueError(f"`partition` gives worker {k} index {outside[0]}, but the data set has {size} samples.")
     return shards

@@ -39,7 +39,8 @@ class Shielded:
 @contextmanager
 def shielded(loader: DataLoader[Any]) -> Iterator[None]:
     """It does not keep the loader alive, since a fit may make a new one for every epoch."""
-    loader.worker_init_fn, reference = Shielded(loader.worker_init_fn, os.getpid()), weakref.ref(loader)
+    loader.worker_init_fn = Shielded(loader.worker_init_fn, os.getpid())
+    reference = weakref.ref(loader)
     del loader
     try:
         yield

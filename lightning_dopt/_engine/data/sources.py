@@ -18,12 +18,12 @@ from torch.utils.data import (
 )
 from typing_extensions import override
 
+from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data import plans
 from lightning_dopt._engine.data.fetching import Fetcher, Ticket
 from lightning_dopt._engine.data.plans import Batching, Plan, Row, length_of
 from lightning_dopt._engine.data.tensors import Tensors
-from lightning_dopt._engine.layout import Layout
 from lightning_dopt._seeds import Stream, derive, numpy_generator, seed_globals
 
 
@@ -47,7 +47,8 @@ class Source(ABC):
     may_end_early = False
 
     def __init__(self, loader: Any, context: Context) -> None:
-        self.loader, self.context = loader, context
+        self.loader = loader
+        self.context = context
 
     @abstractmethod
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
@@ -82,7 +83,9 @@ class IndexedSource(Source):
 
     def __init__(self, loader: DataLoader[Any], context: Context, plan: Plan, local: bool = False) -> None:
         super().__init__(loader, context)
-        self.plan, self.local, self._samples = plan, local, length_of(loader.dataset)
+        self.plan = plan
+        self.local = local
+        self._samples = length_of(loader.dataset)
         self.steps = self._agree_on_steps(plan.steps) if local else plan.steps
         self.may_end_early = self.steps is None
         self.fetcher = Fetcher(loader, (self.steps or 0) * len(context.layout.local))
@@ -107,14 +110,15 @@ class IndexedSource(Source):
         return tensors.row(row)
 
     def warn_if_resized(self) -> None:
-        before, self._samples = self._samples, length_of(self.loader.dataset)
+        before = self._samples
+        self._samples = length_of(self.loader.dataset)
         if before != self._samples:
             self.context.transport.warn(
                 f"The training set has changed from {before} to {self._samples} samples, but the length of an epoch"
                 " and any shards stay as they were. Pass `Trainer(reload_dataloaders_every_n_epochs=1)`."
             )
 
-    def population(self) -> Any:
+    def training_indices(self) -> Any:
         """The indices that training draws from."""
         if isinstance(self.plan, plans.ShardPlan):
             return np.unique(np.concatenate(self.plan.shards))
@@ -133,7 +137,8 @@ class IndexedSource(Source):
 
     @override
     def probe(self, batches: int, seed: int) -> Iterator[Any]:
-        layout, indices = self.context.layout, self.population()
+        layout = self.context.layout
+        indices = self.training_indices()
         width = min(self.batch_size(), len(indices))
         order = numpy_generator(seed).permutation(len(indices))[: len(indices) // width * width].reshape(-1, width)
         chosen = list(enumerate(order[:batches].tolist()))[layout.rank :: layout.processes]

@@ -34,17 +34,20 @@ class StreamSource(Source):
 
     def __init__(self, loader: Any, context: Context) -> None:
         super().__init__(loader, context)
-        batches, workers = length_of(loader), context.layout.local
+        batches = length_of(loader)
+        workers = context.layout.local
         self.steps = self._agree_on_steps(None if batches is None else batches // len(workers))
         if self.steps == 0:
             raise ValueError(
                 f"A process has fewer batches than workers, so worker {workers[min(batches or 0, len(workers) - 1)]} or"
                 " another gets none. Use fewer workers or more data."
             )
-        self.keeper, self._workers = _keeper_of(loader), len(workers)
+        self.keeper = _keeper_of(loader)
+        self._workers = len(workers)
         self._place: dict[str, Any] | None = None
         self._resumed: dict[str, Any] = {}
-        self._taken, self._exhausted = 0, False
+        self._taken = 0
+        self._exhausted = False
 
     def _pass(self, *keys: int, first: int = 0) -> Iterator[Row]:
         """One iteration of the loader, which begins at row ``first``."""
@@ -59,7 +62,8 @@ class StreamSource(Source):
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
-        resumed, self._resumed = self._resumed, {}
+        resumed = self._resumed
+        self._resumed = {}
         first = self._taken = min(start, resumed.get("rows", 0))
         rows = self._pass(epoch, first=first)
         if resumed.get("ended"):  # a loader may first give the empty rest of the pass that it was saved in

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from lightning_dopt._engine.structures import rows_of
+from lightning_dopt._structures import rows_of
 
 
 class StackedRow(list[Any]):
@@ -31,7 +31,8 @@ class Tensors:
     """It gives what the loader would, as the loader is now."""
 
     def __init__(self, tensors: Sequence[Tensor], subsets: Sequence[Any], pins: bool) -> None:
-        self._tensors, self._pins = tensors, pins
+        self._tensors = tensors
+        self._pins = pins
         self._subsets = [np.asarray(indices) for indices in subsets]
 
     @classmethod

@@ -1,1 +1,1 @@
-"""What workers exchange: means, gathers, neighbours' models and gradients, and the callbacks around them."""
+"""What workers exchange: means, gathers, neighbours' models and gradients. They take rows and a link."""

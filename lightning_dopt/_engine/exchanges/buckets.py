@@ -11,8 +11,8 @@ from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.coded import CodedSum, Senders
 from lightning_dopt._engine.comm.sums import Field, Sum
 from lightning_dopt._engine.comm.transport import Ranks
-from lightning_dopt._engine.exchanges.handle import in_layout
 from lightning_dopt._flat import Schema, widened
+from lightning_dopt._stacks import in_layout
 from lightning_dopt.vector import Vector
 
 
@@ -54,7 +54,8 @@ class PlainBucket:
     """An all-reduce. ``tail`` is room for some more numbers behind the gradients."""
 
     def __init__(self, channel: Channel, schema: Schema, entries: Sequence[int], tail: int = 0) -> None:
-        self.entries, self._cast = entries, channel.cast
+        self.entries = entries
+        self._cast = channel.cast
         first, last = (schema.entries[entries[-1]], schema.entries[entries[0]]) if entries else (None, None)
         start, size = (first.start, last.stop - first.start) if first and last else (0, 0)
         part = first.part if first else widened(schema.entries[0].part)
@@ -65,7 +66,9 @@ class PlainBucket:
         self.tail = total[size:]
 
     def begin(self, members: Members) -> None:
-        self._ranks, self._share, self._filled = members.ranks, members.share, set[int]()
+        self._ranks = members.ranks
+        self._share = members.share
+        self._filled = set[int]()
 
     def add(self, worker: int, gradients: Mapping[int, Tensor]) -> None:
         for index, gradient in gradients.items():
@@ -92,7 +95,8 @@ class CodedBucket:
     """Each member's gradients through a codec, with error feedback. A gradient that it lacks counts as zero."""
 
     def __init__(self, channel: Channel, schema: Schema, entries: Sequence[int]) -> None:
-        self.entries, self._channel = entries, channel
+        self.entries = entries
+        self._channel = channel
         self._names = {index: schema.names[index] for index in entries}
         self._schema = schema.only(set(self._names.values()))
         self._sum = CodedSum(channel, self._schema, channel.transport.world, key=entries[0])
@@ -104,7 +108,8 @@ class CodedBucket:
         self._sum.begin(members.senders)
 
     def add(self, worker: int, gradients: Mapping[int, Tensor]) -> None:
-        room, members = self._room.zero_(), self._members
+        room = self._room.zero_()
+        members = self._members
         for index, gradient in gradients.items():
             self.views[index].copy_(gradient)
         [flat] = room.tensors
@@ -120,8 +125,9 @@ class CodedBucket:
     def finish(self, used: Collection[int]) -> None:
         """A weight for which nobody had a gradient gets none, so the errors that were sent for it are still owed."""
         unused = [name for index, name in self._names.items() if index not in used]
-        for worker, error in self._members.errors.items() if unused else ():
-            Vector({name: error.named[name] for name in unused}).add_(self._sum.sent_by(worker))
+        if unused:
+            for worker, error in self._members.errors.items():
+                error.only(unused).add_(self._sum.sent_by(worker))
         self._sum.finish(self._room)
         if self._members.scale is not None:
             self._room.mul_(self._members.scale)

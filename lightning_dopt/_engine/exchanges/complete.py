@@ -4,15 +4,16 @@ from collections.abc import Mapping
 
 from typing_extensions import override
 
-from lightning_dopt._engine.budget import size_text
-from lightning_dopt._engine.comm.channel import Channel
-from lightning_dopt._engine.comm.sums import nbytes
-from lightning_dopt._engine.exchanges.ledger import Cost
-from lightning_dopt._engine.exchanges.mean import ModelSum, cost_of_sum, fields_of, mix_buffers
-from lightning_dopt._engine.exchanges.neighbours import Models, Neighbours
+from lightning_dopt._describing import size_text
+from lightning_dopt._engine.comm.link import ModelSum, Term, Total
+from lightning_dopt._engine.comm.sums import fields_of, nbytes
+from lightning_dopt._engine.exchanges.handle import Declaration
+from lightning_dopt._engine.exchanges.ledger import Cost, cost_of_sum
+from lightning_dopt._engine.exchanges.mean import mix_with_mean
+from lightning_dopt._engine.exchanges.neighbours import BeforeUpdate, Models, Neighbours
 from lightning_dopt._engine.exchanges.routes import Router
 from lightning_dopt._engine.position import Position
-from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt.vector import Vector
 
 
@@ -24,65 +25,65 @@ class AllToAll(Neighbours):
     """
 
     def __init__(
-        self, channel: Channel, population: Population, buffers: bool, period: int, router: Router, position: Position
+        self, declaration: Declaration, router: Router, position: Position, before_update: BeforeUpdate
     ) -> None:
-        super().__init__(channel, population, buffers, period, router, position)
+        super().__init__(declaration, router, position, before_update)
         self._last_mean = None
-        if channel.cast is not None:
-            [self._last_mean] = population.declared.add_vectors(
-                f"{channel.name}/last_mean", "weights" if buffers else "zeros", True
-            )
+        if self._channel.cast is not None:
+            kind: Kind = "weights" if self._carries_buffers else "zeros"
+            [self._last_mean] = self._rows.add_vectors(f"{self._channel.name}/last_mean", kind, shared=True)
 
     @override
     def _free(self) -> None:
         super()._free()
         self._sum: ModelSum | None = None
-        self._copies: Models = {}
+        self._sent: Models = {}
+        self._total: Total | None = None
         self._mean: Vector | None = None
 
     @override
     def _send(self, models: Models, again: bool = False) -> None:
-        layout = self._population.layout
-        self._sum = self._sum or ModelSum(self._channel, *self._schemas)
-        self._sum.sum.clear()
-        self._arrived, self._mean = False, None
-        for group, (weights, buffers) in models.items():
-            if group not in self._copies:
-                self._copies[group] = Vector.flat(self._schemas[0]), Vector.flat(self._schemas[1])
-            sent, sent_buffers = self._copies[group]
-            sent.copy_(weights)
-            if self._channel.cast is not None:
-                for tensor in sent.tensors:
-                    self._sum.sum.round_(tensor)
-            self._sum.add(sent, self._last_mean, sent_buffers.copy_(buffers), 1 / layout.groups, compress=False)
-        self._sum.sum.start(layout.leaders)
+        layout = self._rows.layout
+        if self._sum is None:
+            self._sum = self._link.model_sum(self._channel, layout, *self._schemas, one_term=False)
+        self._sum.begin(layout.places)
+        self._total = None
+        self._mean = None
+        terms = []
+        for row, (group, (weights, buffers)) in enumerate(models.items()):
+            if group not in self._sent:
+                self._sent[group] = Vector.flat(self._schemas[0]), Vector.flat(self._schemas[1])
+            sent, sent_buffers = self._sent[group]
+            self.compress_(sent.copy_(weights))
+            terms.append(Term(group, row, sent, self._last_mean, sent_buffers.copy_(buffers), 1 / layout.groups))
+        self._sum.add(terms, compressed=True)
+        self._sum.start()
 
     @override
     def _copy_sent(self, group: int, weights: Vector, buffers: Vector) -> None:
-        for target, sent in zip((weights, buffers), self._copies[group], strict=True):
+        for target, sent in zip((weights, buffers), self._sent[group], strict=True):
             target.copy_(sent)
 
     @override
     def _receive(self) -> None:
         assert self._sum is not None
-        if not self._arrived:
-            self._sum.finish()
-        self._arrived = True
+        if self._total is None:
+            self._total = self._sum.finish()
 
     @override
     def _mix(self, vectors: Mapping[int, Vector], alpha: float) -> None:
-        assert self._sum is not None
+        assert self._total is not None
         if self._mean is None:
-            self._mean = self._sum.weights if self._last_mean is None else self._last_mean.add_(self._sum.weights)
+            self._mean = self._total.weights if self._last_mean is None else self._last_mean.add_(self._total.weights)
         for group, vector in vectors.items():
-            vector.sub_(self._copies[group][0].sub_(self._mean), alpha=alpha)
+            vector.sub_(self._sent[group][0].sub_(self._mean), alpha=alpha)
 
     @override
     def _end(self, buffers: Mapping[int, Vector]) -> None:
-        assert self._sum is not None
-        groups = self._population.layout.groups
+        assert self._total is not None
+        groups = self._rows.layout.groups
         for group, own in buffers.items():
-            mix_buffers(own, self._copies[group][1], self._sum.buffers, 1 / groups, groups)
+            mix_with_mean(own, self._sent[group][1], self._total.buffers, 1 / groups, groups)
 
     @override
     def _models(self) -> tuple[float, float]:
@@ -90,7 +91,7 @@ class AllToAll(Neighbours):
 
     @override
     def _cost(self) -> Cost:
-        return cost_of_sum(self._channel, *self._schemas, self._population.layout.groups)
+        return cost_of_sum(self._channel, *self._schemas, self._rows.layout.groups)
 
     @override
     def _describe_traffic(self) -> str:

@@ -1,7 +1,7 @@
 """The mean gradient of a group, reduced bucket by bucket while the last backward pass runs."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.exchanges.buckets import Bucket, CodedBucket, Members, PlainBucket
-from lightning_dopt._engine.workers.stores import are_finite
 from lightning_dopt._flat import Schema
+from lightning_dopt._stacks import are_finite
 from lightning_dopt.vector import Vector
 
-_SMALLEST_BUCKET, _LARGEST_BUCKET = 2**19, 25 * 2**20
+_SMALLEST_BUCKET = 2**19
+_LARGEST_BUCKET = 25 * 2**20
 
 
 def _runs_of(schema: Schema) -> list[list[int]]:
@@ -22,11 +23,24 @@ def _runs_of(schema: Schema) -> list[list[int]]:
     size = min(max(schema.nbytes // 8, _SMALLEST_BUCKET), _LARGEST_BUCKET)
     runs: list[list[int]] = []
     for index in reversed(range(len(schema.entries))):
-        entry, head = schema.entries[index], schema.entries[runs[-1][0]] if runs else None
+        entry = schema.entries[index]
+        head = schema.entries[runs[-1][0]] if runs else None
         if head is None or head.part != entry.part or (head.stop - entry.stop) * head.part.itemsize >= size:
             runs.append([])
         runs[-1].append(index)
     return runs
+
+
+class _OpaqueHook:
+    """A hook of ours on a weight. It has no ``__dict__``, so the search for the module's state does not look inside."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: Callable[[Tensor], None]) -> None:
+        self._call = call
+
+    def __call__(self, weight: Tensor) -> None:
+        self._call(weight)
 
 
 class GradientMean:
@@ -37,7 +51,10 @@ class GradientMean:
     """
 
     def __init__(self, channel: Channel, schema: Schema, parameters: Sequence[Tensor]) -> None:
-        self.schema, self._channel, self._transport, self._parameters = schema, channel, channel.transport, parameters
+        self.schema = schema
+        self._channel = channel
+        self._transport = channel.transport
+        self._parameters = parameters
         runs = _runs_of(schema)
         if channel.codec is None:
             self._buckets: list[Bucket] = [PlainBucket(channel, schema, run) for run in runs[:-1]]
@@ -98,7 +115,7 @@ class GradientMean:
                 self._send_next()
 
         handles = [
-            parameter.register_post_accumulate_grad_hook(partial(arrived, index))
+            parameter.register_post_accumulate_grad_hook(_OpaqueHook(partial(arrived, index)))
             for index, parameter in enumerate(self._parameters)
             if parameter.requires_grad
         ]
@@ -107,7 +124,8 @@ class GradientMean:
         finally:
             for handle in handles:
                 handle.remove()
-        self._expected, self._counting = self._expected | seen, False
+        self._expected = self._expected | seen
+        self._counting = False
 
     def _send_next(self) -> None:
         with self._channel.starting():
@@ -117,12 +135,17 @@ class GradientMean:
     @torch.no_grad()
     def finish(self) -> tuple[list[Tensor | None], Tensor | None]:
         """The mean gradients and loss. A gradient that no member had is None, and so is the loss."""
-        count, tail, alone = len(self._parameters), self._last.tail, self._transport.alone(self._members.ranks)
+        count = len(self._parameters)
+        tail = self._last.tail
+        alone = self._transport.alone(self._members.ranks)
         loss = torch.stack(self._losses).sum() * self._members.share if self._losses else None
         flags = [*(index in self._used for index in range(count)), loss is not None]
         if not alone:
-            tail[:-1].fill_(1) if all(flags) else tail[:-1].copy_(torch.tensor(flags))
-            tail[-1].zero_() if loss is None else tail[-1].copy_(loss)
+            if all(flags):
+                tail[:-1].fill_(1)
+            else:
+                tail[:-1].copy_(torch.tensor(flags))
+            tail[-1].fill_(0 if loss is None else loss)
         while self._sent < len(self._buckets):
             self._send_next()
         with self._channel.waiting():

@@ -4,10 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
+from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.sums import fields_of, nbytes
 from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._flat import Schema
+from lightning_dopt.codecs import Integers
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,17 @@ class Cost:
         if members == 1 or not self.total:
             return self
         return Cost(self.total + groups * (members - 1) * size, self.busiest + size, self.messages + 1)
+
+
+def cost_of_sum(channel: Channel, weights: Schema, buffers: Schema, hosts: int) -> Cost:
+    if channel.codec is None:
+        return Cost.of_ring(nbytes(fields_of(channel, weights, buffers)), hosts)
+    size = channel.message_bytes(weights)
+    if isinstance(channel.codec, Integers):  # an all-to-all, and then an all-gather
+        coded = replace(Cost.of_ring(size, hosts), messages=2)
+    else:
+        coded = Cost.of_gather(size, hosts)
+    return coded.beside(Cost.of_ring(nbytes(fields_of(channel, weights.only(()), buffers)), hosts))
 
 
 @dataclass(frozen=True)
@@ -77,14 +92,15 @@ class Ledger:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._bytes = self._clock = self._seconds = self._local_steps = 0.0
+        self._bytes = self._clock = self._seconds = self._own_steps = 0.0
         self._waits: Counter[tuple[float, int, float]] = Counter()
         self._open: dict[str, tuple[Cost, float]] = {}
         self._last: tuple[float, float, Cost] | None = None
 
-    def compute(self, steps: float, local_steps: float) -> None:
-        """The slowest host takes ``steps``, and this process takes ``local_steps`` for all its workers."""
-        self._clock, self._local_steps = self._clock + steps, self._local_steps + local_steps
+    def compute(self, steps: float, own_steps: float) -> None:
+        """The slowest host takes ``steps``, and this process takes ``own_steps`` for all its workers."""
+        self._clock = self._clock + steps
+        self._own_steps = self._own_steps + own_steps
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -115,18 +131,26 @@ class Ledger:
             self._waits[cost.busiest, cost.messages, hidden] += change
 
     def traffic(self, exchanges: int, workers: int) -> Traffic:
-        transport, step = self._transport, self._seconds / (self._local_steps or 1)
-        own = transport.bytes_sent, transport.seconds_waited, exchanges
-        return Traffic(*own, self._bytes / workers, self._clock, step, dict(self._waits))
+        transport = self._transport
+        step = self._seconds / (self._own_steps or 1)
+        return Traffic(
+            bytes_sent=transport.bytes_sent,
+            seconds_waited=transport.seconds_waited,
+            exchanges=exchanges,
+            bytes_per_worker=self._bytes / workers,
+            _steps=self._clock,
+            _step_seconds=step,
+            _waits=dict(self._waits),
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "totals": [self._bytes, self._clock, self._seconds, self._local_steps],
+            "totals": [self._bytes, self._clock, self._seconds, self._own_steps],
             "waits": [[*key, count] for key, count in self._waits.items()],
             "open": {name: [*astuple(cost), began] for name, (cost, began) in self._open.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._bytes, self._clock, self._seconds, self._local_steps = state["totals"]
+        self._bytes, self._clock, self._seconds, self._own_steps = state["totals"]
         self._waits = Counter({(size, messages, hidden): count for size, messages, hidden, count in state["waits"]})
         self._open = {name: (Cost(*cost), began) for name, (*cost, began) in state["open"].items()}

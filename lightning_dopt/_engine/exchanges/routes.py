@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.exchanges.mixing import Pattern
-from lightning_dopt._engine.layout import Layout
 from lightning_dopt._seeds import Seeds, Stream
 from lightning_dopt.topologies import Topology
 
@@ -15,8 +15,8 @@ from lightning_dopt.topologies import Topology
 class Routes:
     """One mixing matrix, as this process sees it."""
 
-    takes: dict[int, list[tuple[int, float]]]
-    """For each group led here, the others that it takes from with their weights, in ascending order."""
+    takes: dict[int, tuple[list[int], list[float]]]
+    """For each group led here, the others that it takes from in ascending order, and their weights."""
     sends: dict[int, list[int]]
     """For each peer process, the groups that go to it."""
     receives: dict[int, list[int]]
@@ -30,15 +30,18 @@ class Routes:
     def of(cls, matrix: sparse.csr_array, layout: Layout, labels: np.ndarray | None = None) -> "Routes":
         edges = matrix.tocoo()
         takers, givers = (edges.row, edges.col) if labels is None else (labels[edges.row], labels[edges.col])
-        takes: dict[int, list[tuple[int, float]]] = {}
+        takes: dict[int, tuple[list[int], list[float]]] = {}
         sends: dict[int, set[int]] = {}
         receives: dict[int, set[int]] = {}
         for taker, giver, weight in sorted(zip(takers.tolist(), givers.tolist(), edges.data.tolist(), strict=True)):
             if taker == giver or weight == 0:
                 continue
-            target, source = layout.leader_of(taker), layout.leader_of(giver)
+            target = layout.leader_of(taker)
+            source = layout.leader_of(giver)
             if target == layout.rank:
-                takes.setdefault(taker, []).append((giver, weight))
+                groups, weights = takes.setdefault(taker, ([], []))
+                groups.append(giver)
+                weights.append(weight)
                 if source != target:
                     receives.setdefault(source, set()).add(giver)
             elif source == layout.rank:
@@ -53,11 +56,16 @@ class Router:
     """The routes of a topology's exchanges. Those that are known to repeat are kept."""
 
     def __init__(self, topology: Topology, permute: bool, seeds: Seeds) -> None:
-        self.topology, self.permute, self._seeds = topology, permute, seeds
+        self.topology = topology
+        self.permute = permute
+        self._seeds = seeds
+        self._cycles: dict[int, int | None] = {}
         self._known: dict[tuple[Layout, int], Routes] = {}
 
     def routes(self, layout: Layout, exchange: int) -> Routes:
-        cycle = self.topology._known_cycle(layout.groups)
+        if layout.groups not in self._cycles:
+            self._cycles[layout.groups] = self.topology._known_cycle(layout.groups)
+        cycle = self._cycles[layout.groups]
         if self.permute or cycle is None:
             random = np.random.default_rng(self._seeds.of(Stream.PERMUTATION, exchange))
             labels = random.permutation(layout.groups) if self.permute else None

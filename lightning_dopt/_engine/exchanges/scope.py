@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine.comm.group import relay
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.exchanges.relay import relay_vectors
 from lightning_dopt._engine.position import Position
-from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._seeds import Seeds, Stream, derive, seed_globals
 
 Tensors = Mapping[int, Mapping[str, Tensor]]
@@ -30,8 +30,10 @@ class Exchange(dict[int, dict[str, Tensor]]):
 
     def __init__(self, tensors: Tensors, step: int, kind: str, seed: int, device: torch.device) -> None:
         super().__init__((worker, dict(named)) for worker, named in tensors.items())
-        self.step, self.kind = step, kind
-        self._seed, self._device = seed, device
+        self.step = step
+        self.kind = kind
+        self._seed = seed
+        self._device = device
 
     def generator(self, worker: int) -> torch.Generator:
         """A random stream for this worker and this call, the same on every layout."""
@@ -46,10 +48,13 @@ class Scopes:
     """Opens and closes exchanges. Without a ``listener`` nobody looks, so the tensors need not exist side by side."""
 
     def __init__(
-        self, population: Population, transport: Transport, position: Position, seeds: Seeds, listener: Listener | None
+        self, rows: Rows, transport: Transport, position: Position, seeds: Seeds, listener: Listener | None
     ) -> None:
-        self._population, self._transport, self._position = population, transport, position
-        self._seeds, self._listener = seeds, listener
+        self._rows = rows
+        self._transport = transport
+        self._position = position
+        self._seeds = seeds
+        self._listener = listener
         self.are_read = listener is not None
         self.count = 0
         self._calls: Counter[tuple[str, str, int | None]] = Counter()
@@ -60,21 +65,20 @@ class Scopes:
         self._call("on_before_exchange", kind, tensors, group)
 
     def close(self, kind: str, tensors: Callable[[], Tensors], group: int | None = None) -> None:
-        if group is None or self._population.layout.groups == 1:
+        if group is None or self._rows.layout.groups == 1:
             self.count += 1
         self._call("on_after_exchange", kind, tensors, group)
-
-    def weights(self) -> Tensors:
-        return {r.members[0].index: r.weights.named for r in self._population.replicas if r.leads}
 
     def relay_edits(self) -> None:
         """Callbacks see a group's weights only in the process of its first worker."""
         if self.are_read:
-            relay_vectors(self._population, self._transport, {each: each.weights for each in self._population.replicas})
+            for replica in self._rows.replicas:
+                relay(self._transport, self._rows.layout, replica.index, replica.weights.tensors)
 
     def _seed(self, hook: str, kind: str, group: int | None) -> int:
         if self._calls_batch != self._position.batches:
-            self._calls, self._calls_batch = Counter(), self._position.batches
+            self._calls = Counter()
+            self._calls_batch = self._position.batches
         earlier = self._calls[hook, kind, group]
         self._calls[hook, kind, group] += 1
         keys = (self._position.batches, _HOOK_KEYS[hook], _KIND_KEYS[kind])
@@ -83,7 +87,9 @@ class Scopes:
     def _call(self, hook: str, kind: str, tensors: Callable[[], Tensors], group: int | None) -> None:
         if self._listener is None:
             return
-        originals, seed, device = tensors(), self._seed(hook, kind, group), self._seeds.device
+        originals = tensors()
+        seed = self._seed(hook, kind, group)
+        device = self._seeds.device
         exchange = Exchange(originals, self._position.step + 1, kind, seed, device)
         seed_globals(derive(seed, next(iter(originals), 0), 0), device)
         with torch.no_grad():
@@ -93,7 +99,8 @@ class Scopes:
 
 def _take_edits(hook: str, exchange: Exchange, originals: Tensors) -> None:
     for worker in originals.keys() | exchange.keys():
-        before, after = originals.get(worker), exchange.get(worker)
+        before = originals.get(worker)
+        after = exchange.get(worker)
         if before is None or after is None or before.keys() != after.keys():
             what = f"worker {worker}"
             if before is not None and after is not None:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lightning_dopt._engine.structures import map_tensors, tensors_of
 from lightning_dopt._engine.vectorized.refusals import refusal
+from lightning_dopt._structures import map_tensors, tensors_of
 
 _WITH_BIAS = {functional.linear, functional.conv1d, functional.conv2d, functional.conv3d}
 _WITH_BIAS |= {functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d}
@@ -49,10 +49,12 @@ class Layers(TorchFunctionMode):
 
     def __init__(self, mapped: Mapping[str, Tensor], own: Mapping[str, Tensor], device: torch.device) -> None:
         super().__init__()
-        self._mapped, self._device = {id(tensor): own[name] for name, tensor in mapped.items()}, device.type
+        self._mapped = {id(tensor): own[name] for name, tensor in mapped.items()}
+        self._device = device.type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, call = kwargs or {}, func
+        kwargs = kwargs or {}
+        call = func
         if func is functional.linear and len(args) > 1 and not kwargs and id(args[1]) in self._mapped:
             has_few_rows = args[0].ndim == args[1].ndim == 2 and args[0].shape[0] < args[0].shape[1]
             call = _transposed_linear if has_few_rows else func
@@ -71,7 +73,8 @@ class Layers(TorchFunctionMode):
 
     def _autocast(self, call: Callable[..., Tensor], has_bias: bool, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Otherwise a bias would widen a layer's output again, and BatchNorm would refuse a narrow input."""
-        first, narrow = tensors_of([args, kwargs])[0], torch.get_autocast_dtype(self._device)
+        first = tensors_of([args, kwargs])[0]
+        narrow = torch.get_autocast_dtype(self._device)
 
         def cast(tensor: Tensor) -> Tensor:
             if has_bias:

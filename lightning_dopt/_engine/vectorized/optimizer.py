@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import ReplicaState
 from lightning_dopt._flat import with_own_storage
 
@@ -44,14 +44,14 @@ class _Stack:
 class StackOptimizer:
     """Every worker's own state stays where it was, as views. So any step, checkpoint or hook may still use it alone."""
 
-    def __init__(self, population: Population) -> None:
-        self._population = population
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
         self._stacks: dict[tuple[Tensor, str], _Stack] = {}
 
     def _stack(self, weight: Tensor, key: str, like: Tensor) -> _Stack:
         known = self._stacks.get((weight, key))
         if known is None or (known.rows[0].shape, known.whole.dtype) != (like.shape, like.dtype):
-            known = self._stacks[weight, key] = _Stack(like, len(self._population.replicas))
+            known = self._stacks[weight, key] = _Stack(like, len(self._rows.replicas))
         return known
 
     def _gathered(self, weight: Tensor, states: Sequence[dict[str, Any]], rows: slice) -> dict[str, Tensor] | None:
@@ -76,7 +76,8 @@ class StackOptimizer:
 
     def gather(self, optimizer: optim.Optimizer, replicas: Sequence[ReplicaState], stacks: Stacks) -> State | None:
         """The state of consecutive workers for a step of the weights in ``stacks``. None if they can't step as one."""
-        rows, own = slice(replicas[0].row, replicas[-1].row + 1), [replica.states[optimizer] for replica in replicas]
+        rows = slice(replicas[0].row, replicas[-1].row + 1)
+        own = [replica.states[optimizer] for replica in replicas]
         state = {}
         for weight in (weight for group in optimizer.param_groups for weight in group["params"] if weight in stacks):
             each = [states[weight] for states in own]
@@ -108,5 +109,9 @@ class StackOptimizer:
             if key in _COUNTS or value is not before.get(key):
                 stack = self._stack(weight, key, value if key in _COUNTS else weight.detach())
                 stack.whole[rows] = value
-                for state, row in zip(states, stack.rows[rows], strict=True) if key not in before else ():
-                    state[key] = row
+                if key not in before:
+                    for state, row in zip(states, stack.rows[rows], strict=True):
+                        state[key] = row
+
+    def close(self) -> None:
+        self._stacks = {}

@@ -1,24 +1,29 @@
 """Under ``vmap`` Python runs once for all workers. These checks refuse a step for which that makes a difference."""
 
+import inspect
 import io
-import os
 import random
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_dopt import _seeds
+from lightning_dopt._changes import Watch
 from lightning_dopt._engine.comm.transport import is_device_error
-from lightning_dopt._engine.structures import tensors_of
-from lightning_dopt._engine.workers.population import Population
-from lightning_dopt._engine.workers.reach import holder_of
+from lightning_dopt._engine.module.reach import holder_of
+from lightning_dopt._engine.module.worker_module import WorkerModule
+from lightning_dopt._structures import tensors_of
 
+_LIBRARIES = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_utilities", "lightning_dopt")
+_SIGNS_OF_READING = (".item()", "data-dependent", "have storage", "dynamic shape")
 _TAKE_IN_A_HOOK = "Take the item in `on_train_batch_start`, and assign it to an attribute"
 
 
@@ -32,43 +37,66 @@ def refusal(cause: str, way_out: str) -> NotVectorizable:
     )
 
 
-def check_module(population: Population, automatic: bool) -> None:
+def check_module(module: WorkerModule, automatic: bool) -> None:
     if not automatic:
         raise refusal("the module uses manual optimization", "Return the loss from `training_step`")
-    if population.weights.ties:
-        raise refusal(
-            f"{min(population.weights.ties)} shares memory with another weight", "Tie the parameters themselves"
-        )
-    for name, layer in population.module.named_modules():
+    if module.weights.ties:
+        raise refusal(f"{min(module.weights.ties)} shares memory with another weight", "Tie the parameters themselves")
+    for name, layer in module.root.named_modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
             raise refusal(f"`{name}` has sparse gradients", "Give it `sparse=False`")
         if isinstance(layer, nn.SyncBatchNorm):
             raise refusal(f"`{name}` is a SyncBatchNorm", "Turn `sync_batchnorm` off")
 
 
-def _users_line(error: BaseException) -> str:
-    """The innermost line that is not torch's, Lightning's or ours."""
-    libraries = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_utilities", "lightning_dopt")
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        folders = frame.filename.split(os.sep)[:-1]
-        packages = [
-            name for n, name in enumerate(folders, 1) if os.path.exists(os.sep.join([*folders[:n], "__init__.py"]))
-        ]
-        if not (packages and packages[0] in libraries) and os.path.basename(frame.filename) != "contextlib.py":
-            return f"`{frame.line}` ({frame.filename}, line {frame.lineno})"
-    return "the step"
+def _is_library(filename: str) -> bool:
+    """Whether the file is torch's, Lightning's, ours or Python's own."""
+    path = Path(filename)
+    packages = [folder.name for folder in path.parents if (folder / "__init__.py").exists()]
+    return (bool(packages) and packages[-1] in _LIBRARIES) or path.name == "contextlib.py"
+
+
+def _users_line(error: BaseException, module: nn.Module) -> str:
+    """The innermost that the error has passed. For what was found afterwards, it is where the step begins."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
+    # A model from another package is not the user's to change, but the call of it is.
+    frames = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    if frames:
+        return f"`{frames[-1].line}` ({frames[-1].filename}, line {frames[-1].lineno})"
+    step: Any = inspect.unwrap(getattr(module, "training_step", module.forward))
+    if not hasattr(step, "__code__"):
+        return "`training_step`"
+    return f"`training_step` ({step.__code__.co_filename}, line {step.__code__.co_firstlineno})"
+
+
+def is_from_recomputing(error: BaseException) -> bool:
+    files = {frame.filename for frame in traceback.extract_tb(error.__traceback__)}
+    return torch.utils.checkpoint.__file__ in files
+
+
+def refusing_to_recompute() -> AbstractContextManager[None]:
+    return torch.autograd.graph.disable_saved_tensors_hooks("activation checkpointing")
 
 
 @contextmanager
-def explaining() -> Iterator[None]:
+def explaining(module: nn.Module) -> Iterator[None]:
+    """Gives every refusal the user's own line, and makes one of what fails under ``vmap``."""
     try:
         yield
+    except NotVectorizable as error:
+        error.args = (f"{error} See {_users_line(error, module)}.",)
+        raise
     except RuntimeError as error:
-        if isinstance(error, NotVectorizable) or is_device_error(error):
+        if is_device_error(error):
             raise
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        way_out = "If it reads a tensor's value, as `.item()` and an `if` do, keep to tensors and `torch.where`"
-        raise refusal(f"{_users_line(error)} fails under `torch.func.vmap`: {reason.rstrip('.')}", way_out) from error
+        line = _users_line(error, module)
+        if is_from_recomputing(error):
+            raise refusal(f"{line} uses activation checkpointing", "Turn that off") from error
+        reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        way_out = "Write that with other operations"
+        if any(sign in str(error) for sign in _SIGNS_OF_READING):
+            way_out = "It reads a tensor's value, as `.item()` and an `if` do, so keep to tensors and `torch.where`"
+        raise refusal(f"{line} fails under `torch.func.vmap`: {reason}", way_out) from error
 
 
 def _state_of(generator: Any) -> str:
@@ -78,18 +106,20 @@ def _state_of(generator: Any) -> str:
 
 
 @contextmanager
-def drawing_only_from_torch(seed: int, population: Population) -> Iterator[None]:
+def drawing_only_from_torch(seed: int, module: WorkerModule) -> Iterator[None]:
     """It seeds the global streams. In the first batches it also watches the module's own generators."""
-    _seeds.seed_globals(seed, population.device)
+    _seeds.seed_globals(seed, module.device)
     kinds = np.random.Generator | np.random.RandomState | random.Random
-    reachable = population.reachable() if population.watching else {}
+    reachable = module.reachable() if module.searching else {}
     own = {path: (each, _state_of(each)) for path, each in reachable.items() if isinstance(each, kinds)}
     yield
     after = random.random(), np.random.random()  # noqa: NPY002
     _seeds.seed_globals(seed)
     drawn = [f"`{path}`" for path, (generator, state) in own.items() if _state_of(generator) != state]
-    drawn += ["Python's `random`"] if after[0] != random.random() else []
-    drawn += ["NumPy's `random` generator"] if after[1] != np.random.random() else []  # noqa: NPY002
+    if after[0] != random.random():
+        drawn.append("Python's `random`")
+    if after[1] != np.random.random():  # noqa: NPY002
+        drawn.append("NumPy's `random` generator")
     if drawn:
         raise refusal(
             f"the step draws from {drawn[0]}, which would give all workers the same numbers",
@@ -120,9 +150,9 @@ class StaleReferences(TorchFunctionMode):
 
 
 @contextmanager
-def keeping_settings(population: Population) -> Iterator[None]:
+def _keeping_settings(module: WorkerModule) -> Iterator[None]:
     """A change to the optimizer's settings would reach only the active worker."""
-    groups = [group for optimizer in population.optimizers.all for group in optimizer.param_groups]
+    groups = [group for optimizer in module.optimizers.all for group in optimizer.param_groups]
     before = [dict(group) for group in groups]
     yield
     if groups != before:
@@ -136,9 +166,9 @@ def _numbers_in(value: Any) -> dict[Any, float]:
 
 
 @contextmanager
-def watching_helpers(population: Population) -> Iterator[None]:
+def _watching_helpers(module: WorkerModule) -> Iterator[None]:
     """In the first batches: an iterator or a counter that all workers share moves once, and not once for each."""
-    found = population.reachable() if population.watching else {}
+    found = module.reachable() if module.searching else {}
     before = {path: _numbers_in(value) for path, value in found.items()}
     yield
     for path, value in found.items():
@@ -148,11 +178,9 @@ def watching_helpers(population: Population) -> Iterator[None]:
         if is_iterator and moved:
             raise refusal(f"the step takes from the iterator `{path}`", _TAKE_IN_A_HOOK)
         if is_iterator and holder_of(value) is None:  # such as a generator, which does not show how far it is
-            population.warn(
-                f"If the step takes from `{path}`, `vectorize` gives all workers one item. {_TAKE_IN_A_HOOK}."
-            )
+            module.warn(f"If the step takes from `{path}`, `vectorize` gives all workers one item. {_TAKE_IN_A_HOOK}.")
         elif moved:
-            population.warn(
+            module.warn(
                 f"The step changes `{path}.{moved[0]}`. Under `vectorize` that happens once for all workers, and not"
                 " once for each. If the loss depends on it, use `global_step` or an attribute of the module."
             )
@@ -162,14 +190,14 @@ def _stands_for_all(value: Any) -> bool:
     return isinstance(value, Tensor) and torch.func.debug_unwrap(value) is not value
 
 
-def check_leftovers(population: Population) -> None:
+def _check_leftovers(module: WorkerModule) -> None:
     """Nothing that stands for all workers may outlive the step."""
-    found = population.reachable()
+    found = module.reachable()
     leftovers = [path for path, value in found.items() if _stands_for_all(value)]
     if not leftovers:
         return
     # Any further look at the module would stumble over them.
-    population.watching = 0
+    module.searching = 0
     holder: Any
     for holder in filter(None, map(holder_of, found.values())):
         for key in list(holder if isinstance(holder, dict) else range(len(holder))):
@@ -181,9 +209,26 @@ def check_leftovers(population: Population) -> None:
     )
 
 
-def check_shared_state(population: Population) -> None:
-    """What the step has changed in place was changed once, where each worker should have changed its own."""
-    before = {*population.nested.places(), *population.frozen.originals}
-    population.collect()
-    for name in sorted({*population.nested.places(), *population.frozen.originals} - before):
-        raise refusal(f"the step changes `{name}` in place", "Register it as a buffer")
+@contextmanager
+def checking_the_step(module: WorkerModule, index: int) -> Iterator[None]:
+    """Around any mapped step on the ``index``-th batch of an epoch."""
+    with _keeping_settings(module), _watching_helpers(module):
+        yield
+    if module.searching or index == 0:
+        _check_leftovers(module)
+
+
+@contextmanager
+def changing_no_shared_state(module: WorkerModule, shared_weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """What the step changes in place is changed once, where each worker should have changed its own."""
+    watch = Watch(shared_weights, by_value=False)
+    before = {*module.nested.places(), *module.frozen.originals}
+    try:
+        yield
+    finally:  # the backward pass may have failed for it
+        if written := watch.written():
+            cause = f"the step writes to a weight that the workers share, `{written[0]}`"
+            raise refusal(cause, "Write in a batch hook")
+    module.capture()
+    if changed := {*module.nested.places(), *module.frozen.originals} - before:
+        raise refusal(f"the step changes `{min(changed)}` in place", "Register it as a buffer")

@@ -1,1 +1,1 @@
-"""The state of the workers, and how one module stands for each in turn."""
+"""The workers: their storage, declared state and records, and the consensus."""

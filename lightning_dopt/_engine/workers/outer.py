@@ -1,4 +1,4 @@
-"""An optimizer that steps a shared model, such as DiLoCo's outer one and that of FedAvg's server."""
+"""An optimizer that steps a shared model from the mean of the workers' changes."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -20,14 +20,17 @@ class OuterOptimizer:
     def __init__(
         self, factory: Callable[..., Optimizer] | None, model: Vector, trained: Callable[[], Collection[str]]
     ) -> None:
-        self._factory, self._model, self._trained = factory, model, trained
+        self._factory = factory
+        self._model = model
+        self._trained = trained
         self._parameters: dict[str, nn.Parameter] = {}
         self._optimizer: Optimizer | None = None
 
     def _bind(self, names: Collection[str]) -> Optimizer:
         """Follow the model, which gains entries when weights are unfrozen."""
         assert self._factory is not None
-        views, known = self._model.named, self._parameters
+        views = self._model.named
+        known = self._parameters
         new = {n: nn.Parameter(views[n]) for n in names if n not in known or known[n].shape != views[n].shape}
         known |= new
         if self._optimizer is None:

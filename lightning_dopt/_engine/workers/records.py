@@ -1,4 +1,4 @@
-"""Workers' state as plain records, for checkpoints and for clients that sit out. docs/checkpoints.md has the format."""
+"""Workers' state as plain records, for checkpoints and for workers that sit out. docs/checkpoints.md has the format."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,17 +8,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dopt import _plain
-from lightning_dopt._engine.workers.overlay import ABSENT, Overlay, Values
-from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.module.overlay import ABSENT, Overlay, Values
+from lightning_dopt._engine.module.worker_module import WorkerModule
+from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import ReplicaState, WorkerState
+from lightning_dopt._plain import on_host
 from lightning_dopt.vector import Vector
 
 Record = dict[str, Any]
-
-
-def on_host(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
-    # torch.save refuses a complex view beside real views of the same storage.
-    return {name: tensor.detach().to("cpu", copy=copy or tensor.is_complex()) for name, tensor in tensors.items()}
 
 
 def _place_step_counts(optimizer: Optimizer, states: Mapping[Any, Any], saved: Sequence[Any]) -> None:
@@ -34,11 +31,14 @@ def _place_step_counts(optimizer: Optimizer, states: Mapping[Any, Any], saved: S
 
 
 class Records:
-    """Writes and reads the records of one population. Without ``copy``, tensors on the host are shared."""
+    """Writes and reads the records of one process's workers. Without ``copy``, tensors on the host are shared."""
 
-    def __init__(self, population: Population, copy: bool = True) -> None:
-        self._population, self._device, self._copy = population, population.device, copy
-        self._names = {parameter: name for name, parameter in population.parameters.items()}
+    def __init__(self, rows: Rows, module: WorkerModule, copy: bool = True) -> None:
+        self._rows = rows
+        self._module = module
+        self._device = rows.device
+        self._copy = copy
+        self._names = {parameter: name for name, parameter in module.parameters.items()}
         self.unsaved: set[str] = set()
 
     def _encode(self, value: Any) -> Any:
@@ -51,7 +51,7 @@ class Records:
     def of_values(self, values: Values) -> Record:
         """Each value in a list of one, or of none where the entry was deleted."""
         record: dict[Any, Any] = {}
-        homes = {id(tensor) for tensor in self._population.buffers.tensors} | set(map(id, self._names))
+        homes = {id(tensor) for tensor in self._module.buffers.tensors} | set(map(id, self._names))
         for key, value in values.items():
             held = [item for _, item in _plain.leaves(value)]
             if any(id(item) in homes or callable(item) for item in held):
@@ -76,22 +76,23 @@ class Records:
         }
 
     def _member_rows(self, worker: WorkerState) -> dict[str, Vector]:
-        stores, row = self._population.declared.stores, worker.index - self._population.layout.local.start
+        stores = self._rows.stores
+        row = worker.index - self._rows.layout.local.start
         return {name: store.rows[row] for name, store in stores.items() if store.per_member}
 
     def into_worker(self, worker: WorkerState, record: Record) -> None:
-        population = self._population
+        module = self._module
         worker.buffers.load(record.get("buffers", {}))
         worker.attributes = self.attributes_in(record)
         for name, vector in self._member_rows(worker).items():
             vector.load(record.get("state", {}).get(name, {}))
         gradients = self._decode(record.get("gradients", {}))
-        worker.gradients = {population.parameters[name]: gradient for name, gradient in gradients.items()}
+        worker.gradients = {module.parameters[name]: gradient for name, gradient in gradients.items()}
 
     def of_optimizers(self, replica: ReplicaState) -> Record:
         states = [
             {self._names.get(key, (key,)): self._encode(state) for key, state in replica.states[optimizer].items()}
-            for optimizer in self._population.optimizers.all
+            for optimizer in self._module.optimizers.all
         ]
         return {"optimizers": states, "settings": self.of_values(replica.settings)}
 
@@ -99,28 +100,29 @@ class Records:
         return {"scaler": replica.scaler.state_dict() if replica.scaler is not None else {}}
 
     def of_attributes(self, worker: WorkerState) -> Record:
-        return {"attributes": self.of_values(worker.attributes), "nested": self._population.nested.places()}
+        return {"attributes": self.of_values(worker.attributes), "nested": self._module.nested.places()}
 
     def attributes_in(self, record: Record) -> Values:
-        population = self._population
-        population.nested.take_up(record.get("nested", {}), population.parameters)
-        return population.attributes.adopt(self._read_values(record["attributes"], population.attributes))
+        module = self._module
+        module.nested.find_places(record.get("nested", {}), module.parameters)
+        return module.attributes.adopt(self._read_values(record["attributes"], module.attributes))
 
     def of_replica(self, replica: ReplicaState, weights: bool) -> Record:
-        own = replica.weights.named | self._population.weights.tied_entries(replica.weights) if weights else {}
+        own = replica.weights.named | self._module.weights.tied_entries(replica.weights) if weights else {}
         tensors = {"weights": on_host(own, self._copy), "written": on_host(replica.written, self._copy)}
         return tensors | self.of_optimizers(replica) | self.of_scaler(replica) | self.of_stores(replica)
 
     def into_replica(self, replica: ReplicaState, record: Record) -> None:
-        population, optimizers = self._population, self._population.optimizers
+        module = self._module
+        optimizers = self._module.optimizers
         replica.weights.load(record.get("weights", {}))
         written = self._decode(record["written"])
-        replica.weights.load(written)  # a client's weights may have been unfrozen since it last trained
-        replica.written = {name: value for name, value in written.items() if name in population.frozen.parameters}
+        replica.weights.load(written)  # its weights may have been unfrozen since it last trained
+        replica.written = {name: value for name, value in written.items() if name in module.frozen.parameters}
         for name in replica.written:
-            population.frozen.originals.setdefault(name, population.frozen.parameters[name].data)
+            module.frozen.originals.setdefault(name, module.frozen.parameters[name].data)
         for optimizer, states in zip(optimizers.all, record.get("optimizers", ()), strict=False):
-            keys = [key[0] if isinstance(key, tuple) else population.parameters[key] for key in states]
+            keys = [key[0] if isinstance(key, tuple) else module.parameters[key] for key in states]
             values = self._decode(list(states.values()))
             replica.states[optimizer] = defaultdict(dict, zip(keys, values, strict=True))
             _place_step_counts(optimizer, replica.states[optimizer], list(states.values()))
@@ -130,16 +132,16 @@ class Records:
             replica.scaler.load_state_dict(record["scaler"])
         self.into_stores(replica, record)
 
-    def _rows(self, stores: Mapping[str, Any], owner: ReplicaState | None) -> dict[str, Any]:
+    def _owned(self, stores: Mapping[str, Any], owner: ReplicaState | None) -> dict[str, Any]:
         """The declared state of a replica, or that of all under None."""
         row = 0 if owner is None else owner.row
         return {n: s.rows[row] for n, s in stores.items() if s.shared == (owner is None) and not s.per_member}
 
     def of_stores(self, owner: ReplicaState | None) -> Record:
-        saved = {name: store for name, store in self._population.declared.stores.items() if store.kind != "scratch"}
-        state = {name: on_host(vector.named, self._copy) for name, vector in self._rows(saved, owner).items()}
+        saved = {name: store for name, store in self._rows.stores.items() if store.kind != "scratch"}
+        state = {name: on_host(vector.named, self._copy) for name, vector in self._owned(saved, owner).items()}
         values = {}
-        for name, namespace in self._rows(self._population.declared.values, owner).items():
+        for name, namespace in self._owned(self._rows.values, owner).items():
             try:
                 values[name] = self._encode(vars(namespace))
             except _plain.NotPlainError as error:
@@ -147,22 +149,22 @@ class Records:
         return {"state": state, "values": values}
 
     def into_stores(self, owner: ReplicaState | None, record: Record) -> None:
-        for name, vector in self._rows(self._population.declared.stores, owner).items():
+        for name, vector in self._owned(self._rows.stores, owner).items():
             vector.load(record.get("state", {}).get(name, {}))
-        for name, namespace in self._rows(self._population.declared.values, owner).items():
+        for name, namespace in self._owned(self._rows.values, owner).items():
             vars(namespace).update(self._decode(record.get("values", {}).get(name, {})))
 
     def of_common(self) -> Record:
         """Numbers and tensors that hooks have set for all workers. Objects, such as data sets, are left alone."""
         simple = Tensor | bool | int | float | str | None
-        common = self._population.attributes.common
+        common = self._module.attributes.common
         return self.of_values(
             {k: v for k, v in common.items() if all(isinstance(x, simple) for _, x in _plain.leaves(v))}
         )
 
     def into_common(self, record: Record, places: Mapping[str, bool]) -> None:
-        attributes = self._population.attributes
-        self._population.nested.take_up(places, self._population.parameters)
+        attributes = self._module.attributes
+        self._module.nested.find_places(places, self._module.parameters)
         for key, value in self._read_values(record, attributes).items():
             attributes.put(key, value)
             attributes.common[key] = value

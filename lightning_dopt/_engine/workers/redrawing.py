@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dopt import _seeds
-from lightning_dopt._engine.workers.population import Population
-from lightning_dopt._engine.workers.sandbox import Snapshot
+from lightning_dopt._engine.module.snapshot import Snapshot
+from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._seeds import Seeds, Stream
 
 
@@ -20,10 +20,9 @@ def _resets(module: nn.Module) -> dict[nn.Module, Callable[[], None]]:
     return {layer: reset for layer, reset in found.items() if callable(reset)}
 
 
-def _drawn(population: Population, resets: dict[nn.Module, Callable[[], None]]) -> dict[str, Tensor]:
+def _drawn(module: nn.Module, resets: dict[nn.Module, Callable[[], None]]) -> dict[str, Tensor]:
     """The trainable weights after the resets, with NaN where none has reached. The module stays as it was."""
-    module = population.module
-    snapshot = Snapshot(module, (), None)
+    snapshot = Snapshot(module)
     before = {weight: weight.data for layer in resets for weight in layer.parameters()}
     try:
         for weight, data in before.items():
@@ -39,20 +38,19 @@ def _drawn(population: Population, resets: dict[nn.Module, Callable[[], None]]) 
 
 
 @torch.no_grad()
-def redraw(population: Population, seeds: Seeds) -> list[str]:
+def redraw(module: nn.Module, rows: Rows, seeds: Seeds) -> list[str]:
     """Every worker's state that is like the weights starts from its new ones. Returns the weights that stay alike."""
-    resets, missed = _resets(population.module), set[str]()
-    following = [
-        store.rows for store in population.declared.stores.values() if store.kind == "weights" and not store.shared
-    ]
-    for replica in population.replicas:
-        with _seeds.preserved(population.device):
+    resets = _resets(module)
+    missed = set[str]()
+    for replica in rows.replicas:
+        with _seeds.preserved(rows.device):
             seeds.seed_globals(Stream.START, replica.index)
-            drawn = _drawn(population, resets)
+            drawn = _drawn(module, resets)
         for name, weight in replica.weights.named.items():
             new = drawn.get(name, torch.full_like(weight, torch.nan))
-            missed |= {name} if new.isnan().any() else set()
+            if new.isnan().any():
+                missed.add(name)
             torch.where(new.isnan(), weight, new.to(weight), out=weight)
-        for rows in following:
-            rows[replica.row].copy_(replica.weights)
+        for vector in rows.like_weights_of(replica):
+            vector.copy_(replica.weights)
     return sorted(missed)

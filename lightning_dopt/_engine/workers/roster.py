@@ -1,4 +1,4 @@
-"""Where a run's workers are kept: all in memory, or as the clients of a federation."""
+"""Where a run's workers are kept between their steps."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -7,28 +7,29 @@ from typing import Protocol
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_dopt._engine.comm.exact_mean import mean_over_groups
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.exchanges.exact_mean import mean_over_groups
-from lightning_dopt._engine.workers.optimizers import copy_state
-from lightning_dopt._engine.workers.overlay import Key, Values
-from lightning_dopt._engine.workers.population import Population
+from lightning_dopt._engine.module.optimizers import copy_state
+from lightning_dopt._engine.module.overlay import Key, Values
+from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.records import Record, Records
+from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import ReplicaState, Worker
 from lightning_dopt.vector import Vector
 
 
 class Roster(Protocol):
-    def workers(self) -> list[Worker]:
-        """Those whose weights this process holds between steps."""
+    workers: list[Worker]
+    """Those whose weights this process holds between steps."""
 
     def activating(self, worker: Worker) -> AbstractContextManager[None]:
         """The module is ``worker``'s in here."""
 
+    def mean(self, vectors: list[Vector], origins: list[Vector]) -> Vector:
+        """Of ``vector − origin`` over all processes' ``workers``, to the same bits on any layout."""
+
     def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
         """The weights and buffers that users see. ``weights`` are the rule's choice, in storage of their own."""
-
-    def diverged(self) -> list[int]:
-        """The workers that are not in memory, and are known to have ended with weights that are not finite."""
 
     def contributors(self) -> dict[int, float]:
         """The workers of all processes that took the latest step, with their weights in a mean."""
@@ -56,81 +57,80 @@ class Roster(Protocol):
 
 
 class Residents:
-    """Workers that stay in memory."""
+    """Workers that stay in their rows."""
 
-    def __init__(self, population: Population, transport: Transport, fresh_states: Mapping[Optimizer, dict]) -> None:
-        self._population, self._transport, self._fresh_states = population, transport, fresh_states
-
-    def workers(self) -> list[Worker]:
-        return [replica.as_worker() for replica in self._population.replicas]
+    def __init__(
+        self, rows: Rows, module: WorkerModule, transport: Transport, fresh_states: Mapping[Optimizer, dict]
+    ) -> None:
+        self._rows = rows
+        self._module = module
+        self._transport = transport
+        self._fresh_states = fresh_states
+        self.workers = rows.workers
 
     @contextmanager
     def activating(self, worker: Worker) -> Iterator[None]:
-        population, before = self._population, self._population.active
-        population.switch(population.replicas[worker._row].members[0])
+        before = self._module.active
+        self._module.activate(self._rows.replicas[worker._row].members[0])
         try:
             yield
         finally:
-            population.switch(before)
+            self._module.activate(before)
+
+    def mean(self, vectors: list[Vector], origins: list[Vector]) -> Vector:
+        return mean_over_groups(self._transport, self._rows.layout, vectors, origins)
 
     def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
-        population, transport, replicas = self._population, self._transport, self._population.replicas
-        if weights is None and population.layout.groups == 1:
-            weights = replicas[0].weights if population.loose else replicas[0].weights.clone()
+        rows = self._rows
+        if weights is None and rows.layout.groups == 1:
+            weights = rows.storage.to_show(rows.replicas[0].weights)
         elif weights is None:
-            weights = mean_over_groups(population, transport, [replica.weights for replica in replicas])
-        return weights, mean_over_groups(population, transport, [replica.buffers for replica in replicas])
-
-    def diverged(self) -> list[int]:
-        return []
+            weights = self.mean([replica.weights for replica in rows.replicas], [])
+        return weights, self.mean([replica.buffers for replica in rows.replicas], [])
 
     def contributors(self) -> dict[int, float]:
-        return dict.fromkeys(range(self._population.layout.workers), 1)
+        return dict.fromkeys(range(self._rows.layout.workers), 1)
 
     def own_values(self, key: Key) -> dict[int, Tensor]:
-        values = {worker.index: worker.attributes.get(key) for worker in self._population.workers}
+        values = {member.index: member.attributes.get(key) for member in self._rows.members}
         return {index: value.detach().cpu() for index, value in values.items() if isinstance(value, Tensor)}
 
     def forget(self, key: Key) -> None:
-        for worker in self._population.workers:
-            worker.attributes.pop(key, None)
+        for member in self._rows.members:
+            member.attributes.pop(key, None)
 
     def records(self, codec: Records, weights: bool, gradients: bool) -> Iterator[tuple[int, Record]]:
-        for worker in self._population.workers:
-            record, replica = codec.of_worker(worker, gradients), worker.replica
-            if replica.leads and worker is replica.members[0]:
-                record["replica"] = codec.of_replica(replica, weights)
-            yield worker.index, record
+        for member in self._rows.members:
+            record = codec.of_worker(member, gradients)
+            if member.replica.leads and member is member.replica.members[0]:
+                record["replica"] = codec.of_replica(member.replica, weights)
+            yield member.index, record
 
     def models(self) -> Iterator[tuple[int, dict[str, Tensor], Values]]:
-        for worker in self._population.workers:
-            replica, frozen = worker.replica, self._population.frozen.originals
-            yield (
-                worker.index,
-                frozen | replica.written | replica.weights.named | worker.buffers.named,
-                worker.attributes,
-            )
+        for member in self._rows.members:
+            frozen = self._module.frozen.originals | member.replica.written
+            yield member.index, frozen | member.replica.weights.named | member.buffers.named, member.attributes
 
     def header(self) -> Record:
         return {}
 
     def restore(self, codec: Records, saved: Record, start: Vector | None) -> list[str]:
-        population, records = self._population, saved["worker_states"]
-        for worker in (each for each in population.workers if each.index in records):
-            codec.into_worker(worker, records[worker.index])
-        for replica in population.replicas:
-            if (first := replica.index * population.layout.group_size) in records:
+        rows = self._rows
+        records = saved["worker_states"]
+        for member in rows.members:
+            if member.index in records:
+                codec.into_worker(member, records[member.index])
+        for replica in rows.replicas:
+            if (first := replica.index * rows.layout.group_size) in records:
                 codec.into_replica(replica, records[first]["replica"])
-            elif population.layout.groups > 1:  # else Lightning has loaded the one optimizer state that there is
+            elif rows.layout.groups > 1:  # else Lightning has loaded the one optimizer state that there is
                 self._start_afresh(replica, start)
         return []
 
     def _start_afresh(self, replica: ReplicaState, start: Vector | None) -> None:
         replica.states = {each: copy_state(self._fresh_states.get(each, {})) for each in replica.states}
-        stores = self._population.declared.stores.values()
-        following = [store.rows[replica.row] for store in stores if store.kind == "weights" and not store.shared]
         if start is not None:
-            for vector in (replica.weights, *following):
+            for vector in (replica.weights, *self._rows.like_weights_of(replica)):
                 vector.load(start.named)
 
     def defaults(self) -> dict[str, Tensor]:

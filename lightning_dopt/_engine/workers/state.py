@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dopt._engine.workers.overlay import Values
+from lightning_dopt._engine.module.overlay import Values
 from lightning_dopt.vector import Vector
 
 T = TypeVar("T")
@@ -17,28 +17,25 @@ class Worker:
     """A worker as a rule sees it. With ``group_size`` it stands for a whole group, which has one set of weights.
 
     Attributes:
-        index: Its number, from 0 to ``world.size - 1``. A federated rule's server has the number ``world.size``.
+        index: Its number, from 0 to ``world.size - 1``. One that holds the model of all has the number ``world.size``.
+        weights: Its trainable weights. Assigning to them copies the values in.
+        buffers: Its buffers, such as BatchNorm's statistics.
         leads: False in the further processes of a group that spans several. Count it only where this is True.
     """
 
-    __slots__ = ("_buffers", "_row", "_weights", "index", "leads")
+    index: int
+    weights: Vector
+    buffers: Vector
+    leads: bool
+    _row: int
 
     def __init__(self, index: int, weights: Vector, buffers: Vector, leads: bool = True, row: int = 0) -> None:
-        self.index, self._weights, self._buffers, self.leads, self._row = index, weights, buffers, leads, row
+        vars(self).update(index=index, weights=weights, buffers=buffers, leads=leads, _row=row)
 
-    @property
-    def weights(self) -> Vector:
-        """Its trainable weights. Assigning to them copies the values in."""
-        return self._weights
-
-    @weights.setter
-    def weights(self, values: Vector) -> None:
-        self._weights.copy_(values)
-
-    @property
-    def buffers(self) -> Vector:
-        """Its buffers, such as BatchNorm's statistics."""
-        return self._buffers
+    def __setattr__(self, name: str, values: Vector) -> None:
+        if name != "weights":
+            raise AttributeError(f"A worker's `{name}` can't be assigned to. Use a vector's `copy_`.")
+        self.weights.copy_(values)
 
     def __repr__(self) -> str:
         return f"Worker({self.index})"
@@ -72,17 +69,23 @@ class ReplicaState:
     states: dict[Optimizer, defaultdict[Any, Any]] = field(default_factory=dict)
     settings: Values = field(default_factory=dict)
     scaler: Any = None
-    _worker: Worker | None = None
+    buffers: Vector = field(init=False)
+    """A group's buffers are its first worker's, as under DDP."""
+    worker: Worker = field(init=False)
+    """What a rule sees of it."""
 
-    @property
-    def buffers(self) -> Vector:
-        """A group's buffers are its first worker's, as under DDP."""
-        return self.members[0].buffers
-
-    def as_worker(self) -> Worker:
-        if self._worker is None:
-            self._worker = Worker(self.index, self.weights, self.buffers, self.leads, self.row)
-        return self._worker
+    def release(self) -> None:
+        """Let go of its tensors and its members'."""
+        nothing = Vector({})
+        for member in self.members:
+            member.buffers = nothing
+            member.attributes = {}
+            member.gradients = {}
+        self.members = []
+        self.weights = self.buffers = nothing
+        self.worker = Worker(self.index, nothing, nothing)
+        self.written = {}
+        self.states = {}
 
 
 @dataclass(eq=False)

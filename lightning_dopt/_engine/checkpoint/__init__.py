@@ -1,0 +1,1 @@
+"""Saving and resuming, local files, the format and its migration."""

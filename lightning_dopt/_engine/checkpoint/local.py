@@ -1,0 +1,134 @@
+"""Checkpoints whose workers stay on their hosts, with or without a shared folder.
+
+``run.ckpt`` holds all but the workers, and is written once in each folder. Each process's workers are in a file of
+their own in ``run.ckpt.workers``, under a name that no other save has. Those are written first, then ``run.ckpt`` is
+replaced, and then the old ones go. So at any moment, any ``run.ckpt`` that exists has all of its workers' files.
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_dopt._engine.checkpoint import files
+from lightning_dopt._engine.checkpoint import format as _format
+from lightning_dopt._engine.comm import states
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.workers.records import Record
+
+
+@dataclass(frozen=True)
+class Disk:
+    """This host's storage. ``load`` raises ``FileNotFoundError`` for what is not there."""
+
+    save: Callable[[dict[str, Any], str], None]
+    load: Callable[[str], dict[str, Any]]
+    remove: Callable[[str], None]
+    is_plain: bool
+    """Whether a path is simply a file's. A plugin of the user's may keep it anywhere."""
+
+    def has(self, path: str) -> bool:
+        with suppress(FileNotFoundError):
+            return files.exists(path) or (not self.is_plain and self.load(path) is not None)
+        return False
+
+
+@contextmanager
+def _together(transport: Transport) -> Iterator[None]:
+    """No process goes on before all have come through, and an error in one is an error in all."""
+    try:
+        yield
+    except Exception as error:
+        transport.from_all(f"Process {transport.rank}: {error}")
+        raise
+    if failure := next(filter(None, transport.from_all(None)), None):
+        raise RuntimeError(failure)
+
+
+def save(checkpoint: dict[str, Any], path: str, transport: Transport, disk: Disk) -> tuple[str, bool]:
+    """``checkpoint`` has this process's workers. Returns their file, and whether this process wrote ``path``."""
+    saved = checkpoint[_format.KEY]
+    folder = path + _format.WORKERS
+    stamp = transport.from_first((time.time(), uuid.uuid4().hex[:12]))
+    everyones = saved["worker_states"]
+    contents = {f"{stamp[1]}-{rank}.pt": each for rank, each in enumerate(transport.from_all(sorted(everyones)))}
+    names = list(contents)
+    with _together(transport):
+        disk.save(_format.sealed({"worker_states": everyones}), own := os.path.join(folder, names[transport.rank]))
+    leads = not any(files.exists(os.path.join(folder, name)) for name in names[: transport.rank])
+    local = {"time": stamp[0], "folder": os.path.basename(folder), "files": contents}
+    with _together(transport):
+        if leads:
+            disk.save(checkpoint | {_format.KEY: _format.sealed(saved | {"worker_states": {}, "local": local})}, path)
+    if leads:
+        files.empty_folder(folder, keeping=names)
+    return own, leads
+
+
+def newest(path: str | None, transport: Transport, disk: Disk) -> tuple[dict[str, Any], str] | None:
+    """The furthest checkpoint that any process has, with its path there. The others get it over the link."""
+    own = None
+    with _together(transport), suppress(FileNotFoundError):
+        own = None if path is None else disk.load(path)
+    local = (own or {}).get(_format.KEY, {}).get("local", {})
+    reports = transport.from_all((own and (own.get("global_step", 0), local.get("time", 0)), path))
+    ages = [age for age, _ in reports]
+    if not any(ages):
+        if missing := next(filter(None, (each for _, each in reports)), None):
+            raise FileNotFoundError(f"No process has the checkpoint {path or missing}.")
+        return None
+    source = ages.index(max(filter(None, ages)))
+    for rank in (rank for rank, age in enumerate(ages) if age != ages[source]):
+        if transport.rank == source:
+            states.send(transport, own, rank)
+        elif transport.rank == rank:
+            own = states.receive(transport, source)
+    assert own is not None
+    return own, reports[source][1]
+
+
+class WorkerFiles:
+    """The workers' files of one checkpoint, wherever they are. ``paths`` are the checkpoint's possible places here."""
+
+    def __init__(self, local: Mapping[str, Any], paths: Sequence[str], transport: Transport, disk: Disk) -> None:
+        self._contents: dict[str, list[int]] = local["files"]
+        self._transport = transport
+        self._disk = disk
+        self._here = dict[str, str]()
+        with _together(transport):
+            for name in self._contents:
+                places = (place for path in paths for place in _format.places_of(name, local, path))
+                if found := next(filter(disk.has, dict.fromkeys(places)), None):
+                    self._here[name] = found
+        everyones = transport.from_all(set(self._here))
+        self._holders = {name: [r for r, theirs in enumerate(everyones) if name in theirs] for name in self._contents}
+        self.homes: dict[int, int] = {}
+        """For each worker that is not lost, a process that has its file."""
+        for number, (name, holders) in enumerate(self._holders.items()):
+            if holders:
+                self.homes |= dict.fromkeys(self._contents[name], holders[number % len(holders)])
+        self.lost = sorted(k for workers in self._contents.values() for k in workers if k not in self.homes)
+
+    def take(self, wanted: Collection[int]) -> dict[int, Record]:
+        """The records that this process wants. All processes must call it, and send each other what they lack."""
+        transport = self._transport
+        records = dict[int, Record]()
+        everyones = transport.from_all(set(wanted))
+        for name, holders in self._holders.items():
+            asked = [sorted(theirs.intersection(self._contents[name])) for theirs in everyones]
+            lacking = [rank for rank, workers in enumerate(asked) if workers and rank not in holders]
+            sends = bool(lacking) and holders[0] == transport.rank
+            content = {}
+            with _together(transport):
+                if name in self._here and (sends or asked[transport.rank]):
+                    content = _format.records_in(self._disk.load(self._here[name]), self._here[name])
+            if sends:
+                for rank in lacking:
+                    states.send(transport, {worker: content[worker] for worker in asked[rank]}, rank)
+            if transport.rank in lacking:
+                content = states.receive(transport, holders[0])
+            records |= {worker: content[worker] for worker in asked[transport.rank]}
+        return records

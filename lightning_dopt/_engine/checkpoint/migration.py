@@ -1,0 +1,62 @@
+"""Format 1 as format 2.
+
+Format 1 kept all of a rule's plain state under ``extra``, and had no general form for an exchange in flight. Rules are
+told apart by what they saved and not by their names, since users' subclasses saved the same. ``extra`` stays as it is,
+for those subclasses' own keys.
+"""
+
+from typing import Any
+
+
+def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    extra = old["extra"] if isinstance(old["extra"], dict) else {}
+    new: dict[str, Any] = old | {
+        "format": 2,
+        "state": dict(old["state"]),
+        "values": {},
+        "in_flight": {},
+        "optimizers": {"outer": extra["outer"]} if "outer" in extra else {},
+        "replay": extra if {"memory", "provisional"} <= extra.keys() else None,
+        "data": old["data"] | {"order": None},
+        "worker_states": old["worker_states"] and {k: _own_copy(record) for k, record in old["worker_states"].items()},
+    }
+    leaders = [record for record in (new["worker_states"] or {}).values() if "replica" in record]
+    _gossip(new, leaders)
+    if extra.get("due") is not None and "mean_buffers" in new["state"]:
+        _delayed_round(new, leaders, extra["due"])
+    if "scoping" in extra:
+        new["values"]["scoping"] = {"growth": extra["scoping"]}
+    if "batches_taken" in extra:
+        new["clients"] = {"batches_taken": extra["batches_taken"], "scale": extra.get("scale")}
+    if {"losses", "counts", "table"} <= extra.keys() and isinstance(extra["counts"], dict):
+        table = extra["table"] or {"lowest": None, "order": None}
+        new["values"]["search"] = {"losses": extra["losses"], "lowest": table["lowest"], **extra["counts"]}
+        new["data"]["order"] = table["order"]
+    return new
+
+
+def _own_copy(record: dict[str, Any]) -> dict[str, Any]:
+    if "replica" not in record:
+        return record
+    return record | {"replica": record["replica"] | {"state": dict(record["replica"].get("state", {}))}}
+
+
+def _gossip(new: dict[str, Any], leaders: list[dict[str, Any]]) -> None:
+    if "last_mean" in new["state"]:
+        new["state"]["mixing/last_mean"] = new["state"]["last_mean"]
+    for record in leaders:
+        if "sent" in record:
+            record["replica"]["state"] |= dict.fromkeys(["mixing/sent", "mixing/sent_buffers"], record.pop("sent"))
+            new["in_flight"]["mixing"] = {"number": None}
+
+
+def _delayed_round(new: dict[str, Any], leaders: list[dict[str, Any]], due: int) -> None:
+    """The mean had arrived and stepped the global model, and each worker held that model less what it had sent."""
+    groups = new["workers"] // new["sharing"]
+    model = new["state"]["global"]
+    new["values"]["round"] = {"due": due, "stepped": True}
+    new["in_flight"]["change"] = {"like": "change", "shares": dict.fromkeys(range(groups), 1 / groups), "terms": groups}
+    new["state"]["change/mean_buffers"] = new["state"]["mean_buffers"]
+    for state in (record["replica"]["state"] for record in leaders):
+        state["sent"] = {name: model[name] - correction for name, correction in state["correction"].items()}
+        state["change/sent_buffers"] = state["sent_buffers"]

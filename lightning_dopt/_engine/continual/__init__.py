@@ -1,0 +1,1 @@
+"""Continual learning: replay, tasks and their data."""

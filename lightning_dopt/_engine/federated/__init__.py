@@ -1,0 +1,1 @@
+"""Federated rules: rounds, clients, the server and their data."""

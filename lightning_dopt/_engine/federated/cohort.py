@@ -1,0 +1,153 @@
+"""A round's clients as the participants of a mean or a gather."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dopt._engine.comm.channel import Channel
+from lightning_dopt._engine.comm.link import Term
+from lightning_dopt._engine.comm.sums import weighted_change
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.exchanges.participants import Participants
+from lightning_dopt._engine.federated.server import Server
+from lightning_dopt._engine.module.worker_module import WorkerModule
+from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt._engine.workers.stores import Kind
+from lightning_dopt._engine.workers.workers import Workers
+from lightning_dopt._stacks import are_finite, floats_of, in_layout
+from lightning_dopt.vector import Vector
+
+
+class Unaveraged:
+    """What comes back to the server beside the means: the entries of ``names`` that no vector holds or no sum can take.
+
+    Integer and bool buffers become the lowest client's. Frozen weights that clients write to, such as a BYOL target,
+    move by the mean of those writes. Which weights those are is known only afterwards.
+    """
+
+    def __init__(self, module: WorkerModule, names: Collection[str]) -> None:
+        self._module = module
+        self._names = names
+        self._first: dict[int, dict[str, Tensor]] = {}
+        self._changes: dict[str, Tensor] = {}
+        self._clients = 0
+
+    def add(self, client: int, buffers: Vector, share: float) -> None:
+        """Of the client that has just trained. Clients come in ascending order."""
+        self._clients += 1
+        if not self._first:
+            whole = [entry.name for entry in buffers.schema.entries if not entry.part.is_floating_point]
+            self._first[client] = {name: buffers.named[name].to("cpu", copy=True) for name in whole}
+        written = self._module.active.replica.written
+        for name in written.keys() & self._names:
+            change = weighted_change(self._module.frozen.originals[name], [(written[name], share)])
+            self._changes[name] = change.add_(self._changes.get(name, 0))
+
+    def apply(self, transport: Transport, buffers: Vector) -> int:
+        """Bring the server's ``buffers`` and the frozen weights up to date. Returns the clients of all processes."""
+        frozen = self._module.frozen
+        reports = transport.from_all((self._first, set(self._changes), self._clients))
+        firsts, written, counts = zip(*reports, strict=True)
+        if lowest := {client: whole for first in firsts for client, whole in first.items()}:
+            buffers.load(lowest[min(lowest)])
+        for name in sorted(set().union(*written)):
+            original = frozen.originals.get(name, frozen.parameters[name].data)
+            change = self._changes.get(name, torch.zeros_like(original)).contiguous()
+            Channel("frozen weights", transport).sum(change)
+            frozen.assign(name, original + change)
+        return sum(counts)
+
+
+class Cohort(Participants):
+    """Each client is added in its turn, and the result is the server's. Personal entries are left out.
+
+    With ``holds``, the terms wait in ``held`` until callbacks have seen them.
+    """
+
+    keep_rows = False
+
+    def __init__(
+        self,
+        workers: Workers,
+        server: Server,
+        transport: Transport,
+        names: Callable[[], set[str]],
+        buffers: bool,
+        holds: bool,
+    ) -> None:
+        super().__init__(workers.rows, lambda: names() - server.personal_names() if server.personal else names())
+        self._module = workers.module
+        self._server = server
+        self._transport = transport
+        self._carries_buffers = buffers
+        self._holds = holds
+        self._unaveraged: Unaveraged | None = None
+        self.held: list[Term] = []
+
+    @property
+    @override
+    def most(self) -> int:
+        return self._server.clients
+
+    @property
+    @override
+    def places(self) -> Mapping[int, int]:
+        return self._server.places
+
+    @override
+    def sends(self, worker: Worker) -> bool:
+        return True
+
+    @override
+    def all_local(self) -> list[Worker]:
+        raise RuntimeError("Clients train one after another, so `add` each to the exchange in its turn.")
+
+    @override
+    def receivers(self) -> list[Worker]:
+        return [self._server.worker]
+
+    @override
+    def begin(self) -> None:
+        if self._carries_buffers:
+            self._unaveraged = Unaveraged(self._module, self.names())
+
+    @override
+    def admit(self, terms: list[Term]) -> list[Term]:
+        if self._unaveraged is not None:
+            for term in terms:
+                self._unaveraged.add(term.worker, term.buffers, term.share)
+        if not self._holds:
+            return terms
+        self.held += [term._replace(vector=term.vector.clone(), buffers=self._buffers_to_hold(term)) for term in terms]
+        return []
+
+    def _buffers_to_hold(self, term: Term) -> Vector:
+        """A callback may repair a client whose weights are not finite, but is not shown its buffers."""
+        buffers = term.buffers.clone()
+        [is_sound] = are_finite([term.vector], self._rows.device)
+        servers = in_layout(self._server.buffers, buffers.schema)
+        for own, fallback in zip(floats_of(buffers), floats_of(servers), strict=True):
+            torch.where(is_sound, own, fallback, out=own)
+        return buffers
+
+    @override
+    def release(self) -> Iterator[Term]:
+        while self.held:
+            yield self.held.pop(0)
+
+    @override
+    def end(self) -> int:
+        if self._unaveraged is None:
+            return len(self._server.places)
+        return self._unaveraged.apply(self._transport, self._server.buffers)
+
+    @override
+    def agree_on_kind(self, kind: Kind | None) -> Kind | None:
+        """A process that had no client did not see what was sent."""
+        return next(filter(None, self._transport.from_all(kind)), None)
+
+    @override
+    def describe_period(self, period: int) -> str:
+        return "every round"

@@ -1,0 +1,313 @@
+"""Federated rounds: a cohort's clients, one after another, through the module's own step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
+
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.data.plans import Row
+from lightning_dopt._engine.exchanges.participants import Participants
+from lightning_dopt._engine.exchanges.scope import Tensors
+from lightning_dopt._engine.federated.cohort import Cohort, Unaveraged
+from lightning_dopt._engine.federated.data import Round, RoundSource, spread
+from lightning_dopt._engine.federated.health import ServerHealth
+from lightning_dopt._engine.federated.roster import ClientRoster
+from lightning_dopt._engine.federated.rule import FederatedRule
+from lightning_dopt._engine.federated.server import Server
+from lightning_dopt._engine.federated.store import ClientStore
+from lightning_dopt._engine.step import Passes
+from lightning_dopt._engine.training import Parts, started_in_a_turn
+from lightning_dopt._engine.turns import Turn
+from lightning_dopt._engine.workers.health import Health
+from lightning_dopt._engine.workers.roster import Roster
+from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt._stacks import are_finite
+
+
+@dataclass
+class _Report:
+    """What all processes learn of a client that has trained."""
+
+    loss: Tensor
+    finite: Tensor
+    scale: float | None
+    remembers: bool = False
+
+
+def _refuse_one_batch_for_all(turns: list[Turn], boundary: bool, passes: Passes | None) -> None:
+    raise RuntimeError(
+        "A rule with `choose_cohort` has no batch for all workers. In its `local_update`, go through"
+        " `world.clients.train()`."
+    )
+
+
+class Federation:
+    """The ``Training`` of a federated rule: an epoch has one step, which is a round."""
+
+    has_end_hook = False
+    """The module's hook follows each of a client's batches, within the round."""
+
+    def __init__(self, rule: FederatedRule, parts: Parts) -> None:
+        self._rule = rule
+        self._workers = parts.workers
+        self._module = parts.workers.module
+        self._turns = parts.turns
+        self._step = parts.step
+        self._loop = parts.loop
+        self._feed = parts.feed
+        self._scopes = parts.scopes
+        self._ledger = parts.ledger
+        self._position = parts.position
+        self._transport = parts.rendezvous.transport
+        self.server = Server(parts.workers, parts.layout.workers)
+        self._store = ClientStore(parts.workers, self.server, parts.fresh_states)
+        self.roster: Roster = ClientRoster(parts.workers, self.server, self._store, self._transport)
+        self.health: Health = ServerHealth(parts, rule.compression, self.server)
+        self.train_all: Callable[[list[Turn], bool, Passes | None], None] = _refuse_one_batch_for_all
+        self.losses: dict[int, Tensor] = {}
+        self.source = self._current_source()
+        self._cohorts: list[Cohort] = []
+        self._batches: Iterator[Row] = iter(())
+        self._due: list[str] = []
+        """Those of "server" and "clients" that have yet to train in this round."""
+        self._rule_has_client = False
+
+    @property
+    def size(self) -> int:
+        return self.server.clients
+
+    # A round
+
+    def _current_source(self) -> RoundSource:
+        [source] = self._feed.loaders().sources
+        assert isinstance(source, RoundSource)
+        return source
+
+    def batches(self) -> Iterator[tuple[Row, bool]]:
+        """It chooses the cohort. The one row holds the first client's first batch, for callbacks to see."""
+        self.source = self._current_source()
+        self._round = self._plan(self._position.batches)
+        batches = self.source.batches_of(self._round)
+        first = list(islice(batches, 1))
+        self._batches = chain(first, batches)
+        yield (first[0][:1] if first else [None]), True
+
+    def _plan(self, number: int) -> Round:
+        cohort = self._rule.choose_cohort(number)
+        if not isinstance(cohort, Mapping) or not all(0 <= k < self.size and n >= 1 for k, n in cohort.items()):
+            raise ValueError(
+                f"`choose_cohort` must return a dict from clients, numbered from 0 to {self.size - 1}, to their"
+                f" numbers of batches, which are at least 1. It returned {str(cohort)[:80]}."
+            )
+        steps = {int(client): int(cohort[client]) for client in sorted(cohort)}
+        if limit := self._feed.loaders().batch_limit:
+            steps = {client: min(count, limit) for client, count in steps.items()}
+        self.server.places = dict(sorted(spread(steps, self._store.homes, self._transport.size).items()))
+        return Round(steps, self.server.places, self._store.batches_taken, number, len(self._workers.rows.members))
+
+    def begin_batch(self, row: Row) -> list[Turn]:
+        """The batches go to the device as their clients come up."""
+        first = self._workers.rows.members[0]
+        return [Turn(first, row[0], self._position.batch, key=(self._position.batches, first.index))]
+
+    @contextmanager
+    def running(self, turns: list[Turn]) -> Iterator[None]:
+        [self._shown] = turns
+        self._due = ["server", "clients"] if self.source.server_steps else ["clients"]
+        self._turns.may_end_epoch = False
+        self._workers.keeps_structure = True  # a process may have no client to notice a change with
+        self._store.catch_up()
+        try:
+            yield
+            self._require_next(None)
+            self._warn_of_dropped_clients()
+        finally:
+            self._workers.keeps_structure = False
+            self._rule_has_client = False
+            self._store.load_server()
+
+    def after_update(self) -> None:
+        """The clients have been checked one by one."""
+
+    def end_batch(self, turns: list[Turn]) -> None:
+        """The clients have had their hooks."""
+
+    def _warn_of_dropped_clients(self) -> None:
+        """An aggregator or a callback may have kept what was not finite from the server."""
+        server = self.server
+        if server.diverged and are_finite([server.weights], self._module.device)[0]:
+            self._transport.warn(
+                f"The weights of client {', '.join(map(str, server.diverged))} were not finite after its steps. The"
+                " server's are, so the run goes on, and the client forgets that round."
+            )
+            server.diverged = []
+
+    def _require_next(self, who: str | None) -> None:
+        if self._due[:1] != ([who] if who else []) or self._store.loaded:
+            raise RuntimeError(
+                "In each round, a federated rule's `local_update` must call `world.clients.train_server()` once if it"
+                " has `server_data`, and then go through all of `world.clients.train()` once."
+            )
+        self._due = self._due[1:]
+
+    # Training
+
+    def _train(self, steps: dict[int, int]) -> dict[int, _Report]:
+        """Clients side by side, the longest job first. Their reports come in ascending order of the clients."""
+        self._store.load(list(steps))
+        slots = self._store.loaded
+        losses: dict[int, list[Tensor]] = {client: [] for client in steps}
+        for index in range(max(steps.values())):
+            row = next(self._batches)
+            busy = [slot for slot in slots if index < steps[slot.index]]
+            turns = [
+                Turn(slot, batch, index, key=(self._round.number, slot.index, index))
+                for slot, batch in zip(busy, row, strict=True)
+            ]
+            for is_last, run in groupby(turns, key=lambda turn: turn.index + 1 == steps[turn.worker.index]):
+                alike = list(run)
+                self._train_batch(alike, row if len(alike) == len(row) else [], is_last)
+            for client in losses.keys() & self._turns.losses.keys():
+                losses[client].append(self._turns.losses.pop(client).reshape(()))
+        self._module.capture()
+        reports = {}
+        finite = are_finite([slot.replica.weights for slot in slots], self._module.device)
+        for slot, is_finite in zip(slots, finite, strict=True):
+            own = losses[slot.index]
+            loss = torch.stack(own).double().mean() if own else torch.tensor(torch.nan, dtype=torch.float64)
+            scaler = slot.replica.scaler
+            reports[slot.index] = _Report(loss, is_finite, None if scaler is None else scaler.get_scale())
+        return dict(sorted(reports.items()))
+
+    def _train_batch(self, turns: list[Turn], row: Row, is_last: bool) -> None:
+        self._loop.set_last_batch(is_last)
+        boundary = is_last or (turns[0].index + 1) % self._loop.accumulation() == 0
+        with torch.enable_grad():
+            self._turns.transfer(turns, row)
+            self._step.train(turns, boundary)
+            self._step.end_batch(turns)
+        if self._shown.output is None:
+            first = min(turns, key=lambda turn: turn.worker.index)
+            self._shown.batch = first.batch
+            self._shown.output = first.output
+
+    def _count_compute(self, batches: Mapping[int, int], places: Mapping[int, int]) -> None:
+        own = sum(count for client, count in batches.items() if places[client] == self._transport.rank)
+        every = self._loop.accumulation()
+        self._ledger.compute(max(batches.values(), default=0) / every, own / every)
+
+    def train_server(self) -> None:
+        """On process 0, which then hands the result to the others."""
+        self._require_next("server")
+        server = self.server
+        steps = {server.worker.index: self.source.server_steps}
+        unaveraged = Unaveraged(self._module, self._module.parameters)
+        self._count_compute(steps, dict.fromkeys(steps, 0))
+        if self._transport.rank == 0:
+            self._train(steps)
+            self._store.save(set(), keeps_optimizer=True)
+            trained = self._module.active
+            server.weights.copy_(trained.replica.weights)
+            server.buffers.copy_(trained.buffers)
+            unaveraged.add(server.worker.index, server.buffers, 1)
+            self._store.loaded = []
+        self._transport.broadcast([*server.weights.tensors, *server.buffers.tensors])
+        unaveraged.apply(self._transport, server.buffers)
+
+    def train_clients(self) -> Iterator[Worker]:
+        self._require_next("clients")
+        server = self.server
+        personal = server.personal_names() if server.personal else set()
+        self._count_compute(self._round.steps, self._round.places)
+        reports: dict[int, _Report] = {}
+        for steps in self._round.client_groups(self._transport.rank):
+            trained = self._train(steps)
+            slots = {slot.index: slot for slot in self._store.loaded}
+            for client, report in trained.items():
+                self._module.activate(slots[client])
+                self._rule_has_client = True
+                yield slots[client].replica.worker
+                self._rule_has_client = False
+                report.remembers = self._store.save(personal, server.keeps_optimizers, report.finite)
+                self._warn_of_own_scheduler()
+            reports |= trained
+        self._store.loaded = []
+        self._share_reports(reports)
+        self._fill_in_for_idle_processes()
+
+    def _warn_of_own_scheduler(self) -> None:
+        settings = self._module.active.replica.settings
+        if not self.server.keeps_optimizers and any(space.startswith("scheduler") for space, _ in settings):
+            self._transport.warn(
+                "A scheduler that `training_step` steps starts afresh with each client. Step it in"
+                " `on_train_epoch_end`, which runs once a round."
+            )
+
+    def _share_reports(self, own: dict[int, _Report]) -> None:
+        store = self._store
+        on_host = {k: replace(report, loss=report.loss.cpu(), finite=report.finite.cpu()) for k, report in own.items()}
+        reports: dict[int, _Report] = {}
+        for theirs, unfrozen in self._transport.from_all((on_host, self._module.unfrozen_names())):
+            reports |= theirs
+            for name in unfrozen:  # a process may have had no client
+                self._module.parameters[name].requires_grad_(True)
+        reports = dict(sorted(reports.items()))
+        self.losses = {client: report.loss for client, report in reports.items()}
+        self.server.diverged = self.server.diverged or [k for k, report in reports.items() if not report.finite]
+        store.first_scale = min((each.scale for each in reports.values() if each.scale), default=store.first_scale)
+        for client, steps in self._round.steps.items():
+            store.batches_taken[client] = store.batches_taken.get(client, 0) + steps
+            if reports[client].remembers:
+                store.homes[client] = self._round.places[client]
+
+    def _fill_in_for_idle_processes(self) -> None:
+        """A process may have had no client, and still takes part in callbacks and in syncing metrics."""
+        if self._shown.output is None:
+            first = next(iter(self.losses.values()), None)
+            self._shown.output = {} if first is None else {"loss": first.to(self._module.device)}
+        if self._transport.size > 1:
+            _give_empty_lists_a_shape(self._module.root, self._transport)
+
+    # Exchanges
+
+    def require_all(self, name: str) -> None:
+        if self._rule_has_client or self._turns.current is not None:
+            raise started_in_a_turn(name)
+
+    before_sending = require_all
+
+    def participants(self, names: Callable[[], set[str]], buffers: bool, shown: bool) -> Participants:
+        holds = shown and self._scopes.are_read
+        cohort = Cohort(self._workers, self.server, self._transport, names, buffers, holds)
+        if holds:
+            self._cohorts.append(cohort)
+        return cohort
+
+    def weights_before_exchange(self) -> Tensors:
+        """The clients' vectors that wait in the first exchange that has any."""
+        held = next((cohort.held for cohort in self._cohorts if cohort.held), [])
+        return {term.worker: term.vector.named for term in held}
+
+    def weights_after_exchange(self) -> Tensors:
+        return {self.server.worker.index: self.server.weights.named}
+
+    def close(self) -> None:
+        self._batches = iter(())
+        self._cohorts = []
+
+
+def _give_empty_lists_a_shape(module: nn.Module, transport: Transport) -> None:
+    """torchmetrics sends an empty list as a float32 vector, which doesn't match the other processes' tensors."""
+    metrics = [each for each in module.modules() if isinstance(each, Metric)]
+    states = [getattr(each, name) for each in metrics for name, how in each._reductions.items() if how is dim_zero_cat]
+    if lists := [state for state in states if isinstance(state, list)]:
+        own = [torch.atleast_1d(state[0])[:0].cpu().clone() if state else None for state in lists]
+        for state, *empties in zip(lists, *transport.from_all(own), strict=True):
+            if not state:
+                state += [empty.to(transport.device) for empty in empties if empty is not None][:1]

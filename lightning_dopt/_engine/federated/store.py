@@ -1,0 +1,151 @@
+"""Clients that take turns in a few rows, and sit out as records on the host."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_dopt._engine.federated.server import Server
+from lightning_dopt._engine.module.optimizers import copy_state
+from lightning_dopt._engine.module.overlay import Key
+from lightning_dopt._engine.workers.records import Record, Records
+from lightning_dopt._engine.workers.state import Worker, WorkerState
+from lightning_dopt._engine.workers.workers import Workers
+from lightning_dopt._plain import on_host
+
+
+def entries_in(record: Record) -> list[dict[str, Tensor]]:
+    """The dicts with a client's own entries of the model."""
+    return [record["buffers"], record["replica"]["weights"], record["replica"]["written"]]
+
+
+class ClientStore:
+    """The members of the rows are slots, into which clients are loaded.
+
+    Attributes:
+        records: Of the clients that have trained in this process and have something to remember.
+        loaded: The slots that hold a client now.
+        homes: The process of each client that remembers something. It stays there, so that nothing personal travels.
+        batches_taken: By each client of any process.
+        first_scale: The loss scale of a new client, which has too few batches to find its own.
+    """
+
+    def __init__(self, workers: Workers, server: Server, fresh_states: Mapping[Optimizer, dict]) -> None:
+        self._module = workers.module
+        self._rows = workers.rows
+        self._server = server
+        self._fresh_states = fresh_states
+        self._idle_index = workers.rows.members[0].index
+        self._rebound: dict[str, set[Key]] = {"attributes": set(), "settings": set()}
+        self.records: dict[int, Record] = {}
+        self.loaded: list[WorkerState] = []
+        self.homes: dict[int, int] = {}
+        self.batches_taken: dict[int, int] = {}
+        self.first_scale: float | None = None
+        workers.on_edit.append(self._edit)
+
+    def _edit(self, edits: Mapping[str, Tensor]) -> None:
+        values = on_host(edits)
+        following = [name for name, store in self._rows.stores.items() if store.follows_model]
+        for record in self.records.values():
+            state = record["replica"].get("state", {})
+            for entries in (*entries_in(record), *(state[name] for name in following if name in state)):
+                entries.update({name: values[name] for name in entries.keys() & values.keys()})
+
+    def catch_up(self) -> None:
+        """Forget the clients' own values of what has been set for everyone since the last round."""
+        module = self._module
+        for field, overlay in (("attributes", module.attributes), ("settings", module.optimizers.settings)):
+            for key in self._rebound[field] - overlay.defaults.keys():
+                self._rebound[field].remove(key)
+                for record in self.records.values():
+                    values = record.get(field) or record["replica"].get(field, {})
+                    values.pop(key, None)
+
+    def load(self, clients: list[int]) -> None:
+        """Give each a slot. A client starts as the server, but for what it remembers."""
+        self.loaded = self._rows.members[: len(clients)]
+        for slot, client in zip(self.loaded, clients, strict=True):
+            replica = slot.replica
+            self._reset(slot)
+            slot.index = client
+            replica.worker = Worker(client, replica.weights, slot.buffers, row=replica.row)
+            if client in self.records:
+                codec = Records(self._rows, self._module)
+                codec.into_worker(slot, self.records[client])
+                codec.into_replica(replica, self.records[client]["replica"])
+            self._module.show(slot)
+
+    def load_server(self) -> None:
+        """Between clients the module holds the server's model, and shows hooks the last client's attributes."""
+        first, *others = self._rows.members
+        attributes = self._module.active.attributes
+        self.loaded = []
+        for slot in others:
+            slot.attributes = {}
+            slot.gradients = {}
+            slot.replica.written = {}
+        self._reset(first)
+        first.index = self._idle_index
+        first.replica.worker = self._server.worker
+        first.attributes = attributes
+        self._module.show(first)
+
+    def _reset(self, slot: WorkerState) -> None:
+        replica = slot.replica
+        replica.weights.copy_(self._server.weights)
+        slot.buffers.copy_(self._server.buffers)
+        self._reset_declared_state(replica.row)
+        slot.attributes = {}
+        slot.gradients = {}
+        replica.written = {}
+        optimizers = self._module.optimizers
+        replica.scaler = optimizers.fresh_scaler()
+        if replica.scaler is not None and self.first_scale is not None:
+            replica.scaler.load_state_dict(replica.scaler.state_dict() | {"scale": self.first_scale})
+        replica.states = {each: copy_state(self._fresh_states.get(each, defaultdict())) for each in optimizers.all}
+        replica.settings = {k: v.clone() for k, v in optimizers.settings.defaults.items() if isinstance(v, Tensor)}
+
+    def _reset_declared_state(self, row: int) -> None:
+        for store in self._rows.stores.values():
+            if store.shared or store.kind == "scratch":
+                continue
+            if store.follows_model:
+                store.rows[row].copy_(self._server.buffers if store.kind == "buffers" else self._server.weights)
+            else:
+                store.rows[row].zero_()
+        for values in self._rows.values.values():
+            if not values.shared:
+                values.reset(row)
+
+    def _has_declared_state(self) -> bool:
+        vectors = any(not store.shared and store.kind != "scratch" for store in self._rows.stores.values())
+        return vectors or any(not values.shared for values in self._rows.values.values())
+
+    def save(self, personal: set[str], keeps_optimizer: bool, sound: Tensor | bool = True) -> bool:
+        """Save what the active client remembers, unless it is not ``sound``. Says whether there is any."""
+        slot = self._module.active
+        replica = slot.replica
+        if not (personal or keeps_optimizer or slot.attributes or replica.scaler or self._has_declared_state()):
+            return False
+        if not sound:
+            return slot.index in self.records
+
+        def own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return on_host({name: tensor for name, tensor in tensors.items() if name in personal})
+
+        codec = Records(self._rows, self._module)
+        state = {"weights": own(replica.weights.named), "written": own(replica.written)}
+        state |= codec.of_scaler(replica) | codec.of_stores(replica)
+        if keeps_optimizer:
+            state |= codec.of_optimizers(replica)
+        self.adopt(slot.index, {"buffers": own(slot.buffers.named), **codec.of_attributes(slot), "replica": state})
+        return True
+
+    def adopt(self, client: int, record: Record) -> None:
+        module = self._module
+        self.records[client] = record
+        module.nested.find_places(record.get("nested", {}), module.parameters)
+        self._rebound["attributes"] |= module.attributes.adopt(record["attributes"]).keys()
+        self._rebound["settings"] |= module.optimizers.settings.adopt(record["replica"].get("settings", {})).keys()

@@ -1,0 +1,1 @@
+"""All that lets one module serve many workers. ``WorkerModule`` is its front."""

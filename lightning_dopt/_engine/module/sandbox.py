@@ -1,0 +1,65 @@
+"""Running the module's code so that it leaves no trace."""
+
+import copy
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lightning_dopt._engine.loop import ModuleCalls
+from lightning_dopt._engine.module.optimizers import settings_of
+from lightning_dopt._engine.module.overlay import Values
+from lightning_dopt._engine.module.snapshot import Snapshot
+from lightning_dopt._engine.module.worker_module import WorkerModule
+from lightning_dopt._plain import on_host
+
+
+@contextmanager
+def without_side_effects(calls: ModuleCalls, module: WorkerModule | None) -> Iterator[Snapshot]:
+    """Nothing is logged in here, and the module's buffers, attributes and metrics are put back afterwards."""
+    settings = {} if calls.automatic else settings_of(*calls.optimizers_and_schedulers())
+    with calls.muted():
+        snapshot = Snapshot(calls.module, settings.values()) if module is None else module.snapshot(settings.values())
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()
+
+
+def _containers_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
+    """Where a module collects, such as the outputs of its validation steps."""
+    if not depth:
+        return
+    for value in values:
+        if type(value) in (list, deque, set, dict, defaultdict, Counter):
+            yield value
+            yield from _containers_in(value.values() if isinstance(value, dict) else value, depth - 1)
+
+
+@contextmanager
+def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], attributes: Values) -> Iterator[None]:
+    """The consensus that is showing takes one worker's values for a while. What is done in here leaves no trace."""
+    shown = module.parameters | module.buffers.named
+    names = [name for name in entries.keys() & shown.keys() if entries[name].data_ptr() != shown[name].data_ptr()]
+    before = on_host({name: shown[name] for name in names})
+    module.show_attributes(attributes)
+    snapshot = module.snapshot()
+    values = (value for layer in module.root.modules() for value in vars(layer).values())
+    contents = [(container, copy.copy(container)) for container in _containers_in(values)]
+    try:
+        for name in names:
+            shown[name].data.copy_(entries[name])
+        yield
+    finally:
+        for container, items in contents:
+            container.clear()
+            if isinstance(container, dict | set):
+                container.update(items)
+            else:
+                container.extend(items)
+        snapshot.restore()
+        for name in names:
+            shown[name].data.copy_(before[name])
+        module.show_attributes(module.active.attributes)

@@ -1,0 +1,90 @@
+"""What follows from who trains when, before a run exists: the workers in memory, their data and their saved state."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lightning_dopt._describing import call_of
+from lightning_dopt._engine.comm.layout import Layout
+from lightning_dopt._engine.data.choosing import source_of
+from lightning_dopt._engine.data.chosen import ChosenPlan
+from lightning_dopt._engine.data.sources import Context, IndexedSource, Source
+from lightning_dopt._engine.rule import Rule, overrides
+from lightning_dopt._engine.training import Lockstep, Parts, Training
+
+
+class Assignment(NamedTuple):
+    """Who goes on from which saved worker. All keys are the workers' new numbers."""
+
+    numbers: dict[int, int]
+    """The old number of each worker that has a record."""
+    homes: dict[int, int]
+    """The process that has each record."""
+    wanted: list[int]
+    """Those whose records this process needs."""
+    fresh: list[int]
+    """Those that have none."""
+
+
+class Schedule:
+    """Every worker stays in memory, and takes every step."""
+
+    data_arguments: Collection[str] = ("partition",)
+    """The rule's arguments that decide which samples a worker has."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+
+    @property
+    def survives_resizing(self) -> bool:
+        """Whether the rule keeps its state when the number of workers changes."""
+        return overrides(self._rule, "shared_model")
+
+    def held(self, layout: Layout, step: float = math.inf) -> Layout:
+        """The workers that are held in memory, and who shares weights, after ``step`` steps."""
+        together = self._rule.synchronous_steps
+        return replace(layout, group_size=layout.workers) if step < together or math.isinf(together) else layout
+
+    def takes_turns(self, layout: Layout) -> bool:
+        """Whether this process's module stands for more than one worker."""
+        return len(layout.local) > 1
+
+    def source(self, loader: Any, context: Context, number: int) -> Source:
+        """For the ``number``-th of the loaders that are trained on together, counted from 0."""
+        rule = self._rule
+        source = source_of(loader, rule.partition, context)
+        if rule.epoch_fraction is None:
+            return source
+        if number or not isinstance(source, IndexedSource) or source.steps is None:
+            raise ValueError(
+                f"{call_of(rule)} remembers its batches. That needs one DataLoader with a length over a map-style data"
+                " set, not an IterableDataset or a CombinedLoader."
+            )
+        return IndexedSource(
+            loader, context, ChosenPlan(source, rule.epoch_fraction, rule.choose_batches), source.local
+        )
+
+    def assign(self, homes: dict[int, int], saved: Mapping[str, Any], layout: Layout) -> Assignment:
+        """``homes`` has the process of each saved worker that is not lost."""
+        size = saved["sharing"]
+        if saved["workers"] == layout.workers:
+            numbers = {worker: worker for worker in homes}
+        else:
+            numbers = _renumbered(homes, size, layout.workers)
+        with_leaders = {*layout.local, *(worker - worker % size for worker in layout.local)}
+        wanted = [worker for worker in with_leaders if worker in numbers]
+        fresh = [worker for worker in range(layout.workers) if worker not in numbers]
+        return Assignment(numbers, homes, wanted, fresh)
+
+    def training(self, parts: Parts) -> Training:
+        return Lockstep(self._rule, parts)
+
+
+def _renumbered(survivors: Collection[int], size: int, workers: int) -> dict[int, int]:
+    """Each new number's old one. A group of ``size`` keeps its number if that is left, or else takes the first free."""
+    groups = sorted(worker // size for worker in survivors if worker % size == 0)
+    count = workers // size
+    kept = [group for group in groups if group < count]
+    pairs = zip([*kept, *sorted(set(range(count)) - set(kept))], groups, strict=False)
+    return {new * size + m: old * size + m for new, old in pairs for m in range(size) if old * size + m in survivors}

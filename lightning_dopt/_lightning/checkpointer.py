@@ -1,0 +1,188 @@
+"""Where a strategy's checkpoints go, and when one must not be written."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_dopt._engine.checkpoint import files, local
+from lightning_dopt._engine.checkpoint import format as _format
+from lightning_dopt._engine.checkpoint.resume import Resume
+from lightning_dopt._engine.checkpoint.saving import Saved
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.rule import Rule
+from lightning_dopt._lightning import hooks
+from lightning_dopt._lightning.checkpoint_io import disk_of
+from lightning_dopt._lightning.folders import Folders
+
+
+class Checkpointer:
+    """It lasts as long as its strategy, and does through ``DDPStrategy``'s own methods what needs no change.
+
+    Attributes:
+        resume: The checkpoint that the coming run goes on from.
+        restoring: Whether a fit has begun to load a checkpoint, and has yet to give it to the workers.
+        saved: The workers of the last run, for a save after it has ended.
+        from_children: What else a checkpoint needs of a run that was in other processes.
+        may_save: False in a parent while its children have the run.
+        broken_off: Whether the callbacks' ``on_exception`` is running after a failure in mid-step.
+    """
+
+    def __init__(self, rule: Rule, strategy: DDPStrategy, transport: Callable[[], Transport]) -> None:
+        self._rule = rule
+        self._strategy = strategy
+        self.transport = transport
+        self._folders = Folders()
+        self._written: dict[str, tuple[str, bool]] = {}
+        """For each local checkpoint, this process's file of workers, and whether it wrote the checkpoint itself."""
+        self.begin_call()
+        self.forget_fit()
+
+    def begin_call(self) -> None:
+        """Before any of the Trainer's entry points."""
+        self.resume: Resume | None = None
+        self.restoring = False
+        self.may_save = True
+        self.broken_off = False
+
+    def forget_fit(self) -> None:
+        self.saved: Saved | None = None
+        self.from_children: dict[str, Any] = {}
+        self._cleared_folders: set[str] = set()
+
+    @property
+    def is_local(self) -> bool:
+        return self._rule.checkpoints == "local"
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether several processes keep files of their own."""
+        return self.is_local and not self.transport().alone()
+
+    @property
+    def _trainer(self) -> pl.Trainer:
+        assert self._strategy.lightning_module is not None
+        return self._strategy.lightning_module.trainer
+
+    def note_folders(self) -> None:
+        if self.is_spread:
+            self._folders.note(self._trainer, self.transport())
+
+    def _disk(self, *args: Any, **kwargs: Any) -> local.Disk:
+        """With the arguments of ``load_checkpoint``."""
+        strategy = self._strategy
+        return disk_of(
+            strategy.checkpoint_io, lambda path: DDPStrategy.load_checkpoint(strategy, path, *args, **kwargs)
+        )
+
+    # Loading
+
+    def _prepare_resume(self, checkpoint: dict[str, Any], places: list[str], *args: Any, **kwargs: Any) -> None:
+        if self._trainer.state.fn == "fit":
+            trusted = kwargs.get("weights_only", args[0] if args else None) is False
+            module = self._trainer.lightning_module
+            self.resume = Resume.read(checkpoint, places, module, trusted, self._disk(*args, **kwargs))
+
+    def load(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self.restoring = self._trainer.state.fn == "fit"
+        path = self._folders.here(path)
+        checkpoint = self._disk(*args, **kwargs).load(path)
+        self._prepare_resume(checkpoint, [path], *args, **kwargs)
+        return checkpoint
+
+    def load_newest(self, path: Any, *args: Any, **kwargs: Any) -> tuple[dict[str, Any] | None, str | None]:
+        """For all processes at once. ``path`` is None in one that has found no checkpoint of its own."""
+        transport = self.transport()
+        self.restoring = self._trainer.state.fn == "fit"
+        own = self._folders.here(path) if path else None
+        if (found := local.newest(own, transport, self._disk(*args, **kwargs))) is None:
+            self.restoring = False
+            return None, None
+        checkpoint, there = found
+        namesakes = self._folders.namesakes(there)
+        self._prepare_resume(checkpoint, [own or there, *namesakes], *args, **kwargs)
+        self._folders.follow_move(self._trainer, transport, checkpoint, own)
+        # All processes must agree on which file `ModelCheckpoint` may not remove.
+        return checkpoint, transport.from_first(own or next(iter(namesakes), there))
+
+    # Saving
+
+    def _objection(self, path: str) -> str | None:
+        if self.saved is not None and self.saved.broken:
+            return "was not written: some weights are not finite."
+        if self.restoring and self._trainer.interrupted:
+            return "was not written: the run failed before it had taken up its checkpoint."
+        if self.transport().isolated and files.exists(path):
+            return "was kept as it is: after a failure, process 0 has only its own workers to save."
+        if self.broken_off and self._trainer.interrupted and files.exists(path):
+            callbacks = hooks.callbacks_of(self._trainer)
+            if not any(isinstance(each, OnExceptionCheckpoint) and each.ckpt_path == path for each in callbacks):
+                return "was kept as it is: the run failed in mid-step, so this save would be inexact."
+        return None
+
+    def _clear_folder(self, path: str) -> None:
+        """Once in a fit."""
+        if os.path.dirname(path) not in self._cleared_folders:
+            self._cleared_folders.add(os.path.dirname(path))
+            files.clear_partial_files(path)
+
+    def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
+        if not self.may_save:
+            return
+        path = self._folders.here(filepath)
+        if self.is_local and _format.KEY in checkpoint:
+            self._save_locally(checkpoint, path, storage_options)
+        elif self._strategy.is_global_zero and (objection := self._objection(path)):
+            rank_zero_warn(f"{path} {objection}")
+        elif self._strategy.is_global_zero:
+            self._clear_folder(path)
+            DDPStrategy.save_checkpoint(self._strategy, checkpoint, filepath, storage_options)
+
+    def _save_locally(self, checkpoint: dict[str, Any], path: str, storage_options: Any) -> None:
+        transport = self.transport()
+        disk = self._disk()
+        self._clear_folder(path)
+        lone = "was not written, because the run was interrupted or a process was lost. Earlier ones are unchanged."
+        objections = transport.from_all(lone if transport.isolated else self._objection(path))
+        if objection := next(filter(None, objections), None):
+            rank_zero_warn(f"{path} {objection}")
+            return
+        if storage_options is not None:
+            disk = replace(disk, save=partial(disk.save, storage_options=storage_options))  # type: ignore[call-arg]
+        before = self._written.get(path)
+        self._written[path] = local.save(checkpoint, path, transport, disk)
+        if before is not None and not disk.is_plain:
+            disk.remove(before[0])
+
+    def link(self, target: str, name: str) -> None:
+        """Lightning makes the link of ``save_last="link"`` only in the folder of process 0."""
+        target = self._folders.here(target)
+        name = self._folders.here(name)
+        _, wrote_target = self._written.get(target, ("", False))
+        if wrote_target and target != name and not self._strategy.is_global_zero:
+            with suppress(FileNotFoundError):
+                os.remove(name)
+            os.symlink(os.path.relpath(target, os.path.dirname(name)), name)
+
+    def remove(self, filepath: Any) -> None:
+        has_failed = self.transport().isolated or bool(self.saved and self.saved.broken)
+        has_failed = has_failed or ((self.restoring or self.broken_off) and self._trainer.interrupted)
+        if not self.may_save or has_failed:
+            return
+        path = self._folders.here(filepath)
+        if self.is_local:
+            own = [self._written.pop(path)[0]] if path in self._written else []
+            for each in (path, *own):
+                with suppress(FileNotFoundError):  # the folder may be shared
+                    self._disk().remove(each)
+        else:
+            DDPStrategy.remove_checkpoint(self._strategy, filepath)
+        if self.is_local or self._strategy.is_global_zero:
+            files.empty_folder(path + _format.WORKERS)

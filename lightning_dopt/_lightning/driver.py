@@ -1,0 +1,238 @@
+"""One run of the fit loop: the engine's ``Run``, and what Lightning's loop does around each of its batches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_dopt import _seeds
+from lightning_dopt._changes import Watch
+from lightning_dopt._engine.comm.transport import is_network_error
+from lightning_dopt._engine.data.plans import Row
+from lightning_dopt._engine.position import Position
+from lightning_dopt._engine.rule import Rule
+from lightning_dopt._engine.run import Run, Setting, Surroundings
+from lightning_dopt._engine.step import EndEpoch
+from lightning_dopt._engine.turns import Turn
+from lightning_dopt._engine.workers.budget import Budget
+from lightning_dopt._lightning import hooks, stock_callbacks
+from lightning_dopt._lightning.calls import calls_for
+from lightning_dopt._lightning.loaders import loaders_of
+from lightning_dopt._lightning.logs import Logs
+from lightning_dopt._lightning.pace import Pace
+from lightning_dopt._lightning.stopping import Stopper
+from lightning_dopt._patching import Patch, patched
+from lightning_dopt._seeds import Stream
+
+# Lightning's own bookkeeping on the module.
+_UNWATCHED = {"log", *(name for name in vars(pl.LightningModule()).keys() - vars(nn.Module()) if name.startswith("_"))}
+_EPOCH_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
+
+
+class Driver:
+    """``is_trial`` says that this is one of the Tuner's runs."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        trainer: pl.Trainer,
+        setting: Setting,
+        pace: Pace,
+        budget: Budget,
+        position: Position,
+        saved: dict[str, Any] | None,
+        is_trial: bool,
+    ) -> None:
+        callbacks = hooks.callbacks_of(trainer)
+        self._trainer = trainer
+        self._pace = pace
+        self._loop: Any = trainer.fit_loop.epoch_loop
+        self._calls = calls_for(trainer, is_trial)
+        sees_exchanges = any(hooks.defines(each, "on_before_exchange", "on_after_exchange") for each in callbacks)
+        sees_consensus = any(hasattr(each, "on_consensus") for each in callbacks)
+        surroundings = Surroundings(
+            loaders=partial(loaders_of, trainer),
+            budget=budget,
+            on_exchange=partial(hooks.call_our_hook, trainer) if sees_exchanges else None,
+            on_consensus=partial(hooks.call_our_hook, trainer, "on_consensus") if sees_consensus else None,
+            unwatched=_UNWATCHED,
+            outsiders=[trainer, trainer.strategy, trainer.precision_plugin, *trainer.loggers, *callbacks],
+        )
+        self.run = Run(rule, self._calls, surroundings, setting, position, saved)
+        self.logs = Logs(trainer, setting.rendezvous, self.run.turns)
+        self.profile = trainer.profiler.profile  # type: ignore[attr-defined]
+        self._validates = False
+        self._is_validation_due = self._loop._should_check_val_fx
+        self._suspects = [c for c in callbacks if hooks.defines(c, "on_train_batch_start", "on_train_batch_end")]
+        # A callback may be on one process only, and showing the consensus is a collective.
+        names = [n for n in _EPOCH_HOOKS if any(hooks.defines(o, n) for o in (trainer.lightning_module, *callbacks))]
+        self._watched = {name for theirs in setting.transport.from_all(names) for name in theirs}
+
+    def _patches(self, link_checkpoint: Callable[[str, str], None]) -> list[Patch]:
+        run = self.run
+        plugin = self._trainer.precision_plugin
+        after_closure = plugin._after_closure
+
+        def adjusted(module: pl.LightningModule, optimizer: Optimizer) -> None:
+            run.adjustment.of_active(optimizer)
+            after_closure(module, optimizer)
+
+        patches: list[Patch] = [
+            (plugin, "_after_closure", adjusted),
+            (self._loop, "_should_check_val_fx", lambda _: self._validates),
+            self.logs.patch(),
+            *stock_callbacks.patches(self._trainer, run, link_checkpoint),
+            *self._pace.patches(run),
+        ]
+        if not self._calls.automatic:
+            patches.append((plugin, "backward", partial(run.groups.manual_backward, plugin.backward)))
+        return patches
+
+    @contextmanager
+    def running(self, link_checkpoint: Callable[[str, str], None]) -> Iterator[None]:
+        """However it ends, the module is left with the consensus, and no request or thread is left."""
+        run = self.run
+        with ExitStack() as stack:
+            stack.enter_context(_seeds.preserved(run.transport.device))
+            stack.enter_context(patched(*self._patches(link_checkpoint)))
+            self.stopper = Stopper(self._trainer, run.setting.rendezvous)
+            stack.callback(self.stopper.close)
+            stack.callback(run.feed.close)
+            try:
+                try:
+                    yield
+                except SIGTERMException:
+                    run.view.show_consensus()
+                    raise
+                run.view.show_result()
+            except BaseException as error:
+                if not (isinstance(error, SIGTERMException) and self.stopper.granted):
+                    run.salvage()
+                if is_network_error(error):
+                    raise run.transport.failure(error) from error
+                raise
+
+    @contextmanager
+    def showing(self, hook: str, always: bool = False) -> Iterator[None]:
+        """Around hooks that see the consensus. They draw the same random numbers on every process."""
+        run = self.run
+        if always:
+            run.drop_spent_gradients()
+        if hook == "on_train_end":
+            run.view.show_result()
+        elif always or hook in self._watched:
+            run.view.show_consensus()
+        run.seeds.seed_globals(Stream.HOOKS, run.position.batches, len(hook))
+        with run.view.display.noting_assignments() if run.view.display else nullcontext():
+            yield
+
+    @contextmanager
+    def around_batch(self, row: Row, is_last: bool) -> Iterator[tuple[list[Turn], bool]]:
+        """What Lightning's epoch loop does before and after it trains on a batch, in the same order.
+
+        It gives the workers' turns, and whether they end a step.
+        """
+        run = self.run
+        connector = self._trainer._logger_connector
+        progress = self._loop.batch_progress
+        if run.view.display is not None and not self._calls.automatic:
+            self._agree_on_plateaus()
+        progress.is_last_batch = is_last
+        turns = run.begin_batch(row)
+        first = turns[0]
+        progress.increment_ready()
+        connector.on_batch_start(first.batch)
+        self._call_watching("on_train_batch_start", first.batch, first.index)
+        progress.increment_started()
+
+        ends_step = is_last or (first.index + 1) % self._trainer.accumulate_grad_batches == 0
+        try:
+            with (
+                self.profile("run_training_batch"),
+                self._calls.counting(ends_step, self._pace.counts_one_update),
+                self.logs.recording(self._pace.logs_everywhere),
+            ):
+                yield turns, ends_step
+        except EndEpoch:
+            progress.is_last_batch = True
+            self._step_schedulers()
+            return
+        progress.increment_processed()
+        self._step_schedulers()
+        with self.logs.recording() if run.training.has_end_hook else nullcontext():
+            run.end_batch(turns, ends_step, is_last)
+
+        if ends_step and connector.should_update_logs:
+            run.health.check()
+        self._call_watching("on_train_batch_end", first.output, first.batch, first.index)
+        connector.on_batch_end()
+        progress.increment_completed()
+        connector.update_train_step_metrics()
+
+    def after_batch(self) -> None:
+        """Validation and plateau schedulers. A checkpoint may have been saved before or between them."""
+        position = self.run.position
+        fetcher: Any = None  # only a step that takes `dataloader_iter` needs one
+        if position.stage == "ready":
+            return
+        self._validates = False
+        if position.stage == "stepped":
+            self.stopper.gate()
+            self._validates = self._is_validation_due(fetcher)
+            if getattr(self._trainer, "_val_check_time_interval", None) is not None:
+                self._validates = self.run.transport.from_first(self._validates)
+            position.stage = "validated"
+        with self.showing("on_validation_start", always=True) if self._validates else nullcontext():
+            self._loop.on_advance_end(fetcher)
+        position.stage = "ready"
+        self.stopper.gate()
+
+    def refuse_in_turn(self, collective: str) -> None:
+        turns = self.run.turns
+        layout = self.run.layout
+        if turns.in_step and turns.current and layout.workers > layout.processes:
+            raise RuntimeError(
+                f"`{collective}` in a training step needs all workers in that step at once, but workers in one process"
+                " take turns. Run one worker per process."
+            )
+
+    def _step_schedulers(self) -> None:
+        self._loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+        if self._trainer.is_last_batch:
+            self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+    def _agree_on_plateaus(self) -> None:
+        """Under manual optimization the module steps these itself, each process with its own value."""
+        transport = self.run.transport
+        for config in self._trainer.lr_scheduler_configs:
+            if isinstance(scheduler := config.scheduler, ReduceLROnPlateau) and not transport.alone():
+                groups = scheduler.optimizer.param_groups
+                state, rates = transport.from_first((scheduler.state_dict(), [float(g["lr"]) for g in groups]))
+                scheduler.load_state_dict(state)
+                for group, rate in zip(groups, rates, strict=True):
+                    group["lr"] = rate
+
+    def _call_watching(self, hook: str, *arguments: Any) -> None:
+        """A callback's batch hooks see one worker, so a write of theirs would depend on the layout."""
+        module = self.run.module
+        weights = module.weights
+        watch = None
+        if self._suspects and self.run.training.size > 1:
+            watch = Watch(weights.named, by_value=module.searching > 0)
+        call._call_callback_hooks(self._trainer, hook, *arguments)
+        is_undisturbed = weights is module.weights and self.run.view.display is None
+        if watch is not None and is_undisturbed and watch.written():
+            names = ", ".join(type(callback).__name__ for callback in self._suspects)
+            self._suspects = []
+            rank_zero_warn(
+                f"A callback ({names}) wrote to the weights in a batch hook. That reaches only the first worker of"
+                " each process. Write in the module's `on_train_batch_end`, which runs for every worker."
+            )

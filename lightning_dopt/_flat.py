@@ -123,12 +123,14 @@ def chunks(size: int, width: int) -> Iterator[slice]:
     return (slice(start, min(start + width, size)) for start in range(0, size, width))
 
 
-def chunk_width(device: torch.device, size: int, copies: int = 1) -> int:
-    """Elements to work on at a time, out of ``size``.
+@cache
+def chunk_width(device: torch.device, size: int, copies: int = 1, rows: int = 1) -> int:
+    """Elements to work on at a time, out of ``size``. In a stack of several ``rows``, it is those of each row.
 
     On a CPU it is what stays in the cache. On a device, that many working ``copies`` take a sixteenth of ``size``.
     """
-    return 2**17 if device.type == "cpu" else min(max(rounded_up(size // (16 * copies)), 2**12), 2**24)
+    elements = 2**17 if device.type == "cpu" else min(max(rounded_up(size // (16 * copies)), 2**12), 2**24)
+    return max(256, rounded_up(elements // rows))
 
 
 def regapped(flat: Tensor, lengths: Sequence[int], before: int, after: int) -> Tensor:

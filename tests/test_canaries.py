@@ -143,6 +143,17 @@ def test_each_training_loader_is_replaced_by_what_the_connector_returns():
     assert trainer._accelerator_connector.use_distributed_sampler is False
 
 
+@canary("_should_reload_train_dl")
+def test_the_loop_asks_for_the_data_again_only_when_it_says_that_it_should():
+    trainer = fit(Net(), "auto", max_epochs=2, reload_dataloaders_every_n_epochs=3)
+    loop, loaded = trainer.fit_loop, trainer.fit_loop._combined_loader
+    for every, is_due in ((3, False), (2, True)):
+        trainer.reload_dataloaders_every_n_epochs = every
+        assert bool(loop._should_reload_train_dl) == is_due
+        loop.setup_data()
+        assert (loop._combined_loader is not loaded) == is_due
+
+
 @canary("_last_train_dl_reload_epoch")
 def test_the_loop_notes_when_it_loaded_the_data():
     trainer = fit(Net(), "auto", max_epochs=4, reload_dataloaders_every_n_epochs=2)
@@ -523,10 +534,16 @@ def test_aborting_ends_all_process_groups():
     assert on_processes(2, run) == [False] * 2
 
 
+def test_torchs_quick_label_is_shown_by_the_profiler():
+    with torch.profiler.profile() as finished, torch._C._profiler._RecordFunctionFast("ours"):
+        pass
+    assert "ours" in [event.name for event in finished.events()]
+
+
 # The list itself
 
 # Names that both the library and Lightning happen to use, each for something of its own.
-COINCIDENCES = {"_callbacks", "_device", "_module", "_start", "_trainer"}
+COINCIDENCES = {"_callbacks", "_device", "_module", "_start", "_strategy", "_trainer"}
 OUTSIDE_THE_ADAPTER = {"_reductions", "_step_supports_amp_scaling", "_version"}
 
 

@@ -36,6 +36,7 @@ from lightning_dopt._lightning.hook_watch import HookWatch
 from lightning_dopt._lightning.loaders import WorkerLoader, give_loaders_back, training_loaders
 from lightning_dopt._lightning.loop_state import add_loop_state, restore_loop_state
 from lightning_dopt._lightning.pace import pace_of
+from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._patching import patched
 from lightning_dopt._seeds import derive
 
@@ -310,6 +311,11 @@ class Session:
                 f" {', '.join(map(str, absent))} did not (step {self.setting.transport.step}). Don't guard it with"
                 " `is_global_zero`: only process 0 writes the file."
             )
+
+    def requeue_if_due(self) -> None:
+        signals = self._trainer._signal_connector
+        if isinstance(signals, Signals) and signals.requeue_is_due:
+            signals.requeue()
 
     def close(self) -> None:
         """The setting stays, for a save after the fit."""

@@ -67,12 +67,6 @@ class Signals(_SignalConnector):
             strategy.barrier()  # a task that left earlier could end the job before it is requeued
 
 
-def requeue_if_due(trainer: pl.Trainer) -> None:
-    signals = trainer._signal_connector
-    if isinstance(signals, Signals) and signals.requeue_is_due:
-        signals.requeue()
-
-
 class Stopper:
     def __init__(self, trainer: pl.Trainer, rendezvous: Rendezvous) -> None:
         self._trainer = trainer

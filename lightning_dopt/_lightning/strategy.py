@@ -29,7 +29,7 @@ from lightning_dopt._lightning.driver import Driver
 from lightning_dopt._lightning.launcher import Launcher
 from lightning_dopt._lightning.loops import FitLoop
 from lightning_dopt._lightning.session import Session
-from lightning_dopt._lightning.stopping import Signals, requeue_if_due
+from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._patching import patched
 
 
@@ -225,8 +225,8 @@ class Adapter(Rule, DDPStrategy):
         self.checkpointer.broken_off = False
         if isinstance(exception, PeerError):
             self._transport().isolate()
-        if self.lightning_module is not None:
-            requeue_if_due(self.lightning_module.trainer)
+        if self.fit_session is not None:
+            self.fit_session.requeue_if_due()
         super().on_exception(exception)
 
     @override

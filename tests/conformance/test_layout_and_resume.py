@@ -109,7 +109,7 @@ def test_a_strategy_can_be_copied_and_given_to_a_second_trainer(case):
 @every_case
 def test_a_model_longer_than_one_chunk_of_the_arithmetic_trains_alike(case, monkeypatch):
     whole = train(case)
-    for module in ("_engine.exchanges.point_to_point", "_engine.comm.sums", "vector", "projection"):
+    for module in ("_engine.exchanges.mixing", "_engine.comm.sums", "vector", "projection"):
         monkeypatch.setattr(f"lightning_dopt.{module}.chunk_width", lambda *_, **__: 24)
     assert sum(parameter.numel() for parameter in Net().parameters()) > 24
     assert_same(train(case), whole, 1e-12)

@@ -49,7 +49,8 @@ class Sum:
     def __init__(self, channel: Channel, fields: Sequence[Field]) -> None:
         self._channel = channel
         self._device = channel.device
-        self._width = chunk_width(self._device, sum(field.size for field in fields), copies=2)
+        self._size = sum(field.size for field in fields)
+        self._width = chunk_width(self._device, self._size, copies=2)
         self._scratch: dict[tuple[str, torch.dtype], Tensor] = {}
         self._messages: list[Tensor] = []
         places: dict[int, tuple[Tensor, Tensor]] = {}
@@ -92,7 +93,7 @@ class Sum:
         if len(rows) == 1 and not needs_copy and total.dtype == wide:
             total.add_(rows[0], alpha=share)
             return
-        width = max(1024, self._width // len(rows))
+        width = chunk_width(self._device, len(rows) * self._size, copies=2, rows=len(rows))
         for start in range(0, len(total), width):
             chunk = slice(start, start + width)
             piece = rows[:, chunk]

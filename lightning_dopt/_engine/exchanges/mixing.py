@@ -9,9 +9,6 @@ from torch import Tensor
 
 from lightning_dopt._flat import chunk_width, widened
 
-_COLUMNS = 256
-"""A chunk of several rows is a multiple of this wide, so that each row is aligned as it is alone."""
-
 
 class Pick(NamedTuple):
     """One worker's flat tensor, or some ``rows`` of a stack of them. None is all that ``source`` has."""
@@ -51,7 +48,7 @@ class Mixer:
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._device = device
-        self._width = chunk_width(device, size, copies=2)
+        self._size = size
         self._scratch: dict[tuple[str, torch.dtype], Tensor] = {}
         self._views: dict[tuple[str, torch.dtype, tuple[int, ...]], Tensor] = {}
 
@@ -95,7 +92,7 @@ class Mixer:
         source, rows = target
         length = source.shape[-1]
         height = math.prod(source.shape[:-1]) if rows is None else rows.shape[0]
-        width = self._width if height == 1 else max(1, self._width // height // _COLUMNS) * _COLUMNS
+        width = chunk_width(self._device, self._size, copies=2, rows=height)
         for start in range(0, length, width):
             columns = None if length <= width else slice(start, start + width)
             now = self._take(target, columns, "target", source.dtype)

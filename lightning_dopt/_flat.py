@@ -130,7 +130,7 @@ def chunk_width(device: torch.device, size: int, copies: int = 1, rows: int = 1)
     On a CPU it is what stays in the cache. On a device, that many working ``copies`` take a sixteenth of ``size``.
     """
     elements = 2**17 if device.type == "cpu" else min(max(rounded_up(size // (16 * copies)), 2**12), 2**24)
-    return max(256, rounded_up(elements // rows))
+    return max(1024, rounded_up(elements // rows))
 
 
 def regapped(flat: Tensor, lengths: Sequence[int], before: int, after: int) -> Tensor:

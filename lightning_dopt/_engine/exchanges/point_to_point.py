@@ -19,7 +19,9 @@ from lightning_dopt._stacks import stack_behind
 from lightning_dopt.vector import Vector
 
 _LONG_ROW_BYTES = 2**17
-"""On a CPU a long row stays in the cache while it is mixed, and a stack of them does not."""
+"""A long row is mixed alone, which copies nothing. On a CPU it then stays in the cache, as a stack of them does not."""
+_MANY_ROWS = 32
+"""On a device, more rows than this take fewer launches as a stack, however long they are."""
 
 _Inputs = tuple[Pick, Pick, list[Pick], Sequence[float]]
 """What is to be mixed, its own message, its neighbours' messages, and their weights."""
@@ -151,8 +153,9 @@ class PointToPoint(Neighbours):
         if table is None or not routes.takes:
             return
         stack = stack_behind(list(vectors.values())) if len(vectors) > 1 else None
-        is_long = self._rows.device.type == "cpu" and self._messages.nbytes >= _LONG_ROW_BYTES
-        if stack is not None and isinstance(piece, Plain) and not is_long:
+        saves_launches = self._rows.device.type != "cpu" and len(vectors) > _MANY_ROWS
+        pays = saves_launches or self._messages.nbytes < _LONG_ROW_BYTES
+        if stack is not None and isinstance(piece, Plain) and pays:
             if routes.patterns is None:
                 routes.patterns = patterns_of(routes.takes, self._row_of, len(vectors), self._rows.device)
             [column] = table.columns[index]

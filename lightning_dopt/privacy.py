@@ -20,7 +20,8 @@ def with_rounds(rounds: Rounds, noise_multiplier: float, sampling_rate: float, t
     """``rounds``, and as many with these settings as make ``total``. So no round goes uncounted if a record is lost."""
     further = max(1, total - int(sum(count for *_, count in rounds)))
     if rounds and list(rounds[-1][:2]) == [noise_multiplier, sampling_rate]:
-        rounds, further = rounds[:-1], further + int(rounds[-1][2])
+        further += int(rounds[-1][2])
+        rounds = rounds[:-1]
     return [*rounds, [noise_multiplier, sampling_rate, further]]
 
 

@@ -57,8 +57,8 @@ def check_module(module: nn.Module, rule: Rule, modes: Modes, layout: Layout, sy
     )
     if not like_ddp and (synchronises_batch_norm or any(isinstance(m, nn.SyncBatchNorm) for m in module.modules())):
         raise ValueError(
-            "`sync_batchnorm` needs all workers in the same forward pass at once, which only AllReduceSGD with one"
-            " worker per process has. Turn it off; BatchNormRecalibration gives the consensus fitting statistics."
+            "`sync_batchnorm` needs all workers in the same forward pass at once, as AllReduceSGD with one"
+            " worker per process has them. Turn it off; BatchNormRecalibration gives the consensus fitting statistics."
         )
 
 

@@ -99,7 +99,8 @@ class _WarningOnce:
 def _shape_like(module: nn.Module, saved: dict[str, Any]) -> None:
     """Repeat what the saved run did to the module's structure, which a ``state_dict`` doesn't hold."""
     for name, parameter in module.named_parameters():
-        if parameter.requires_grad == (name in saved["trainable_at_start"]):  # else the user has changed their mind
+        was_trainable = name in saved["trainable_at_start"]
+        if parameter.requires_grad == was_trainable:  # else the user has changed their mind
             parameter.requires_grad_(name in saved["requires_grad"])
     for name, buffer in module.named_buffers():
         if saved["buffer_shapes"].get(name, list(buffer.shape)) != list(buffer.shape):  # a cache that has grown
@@ -162,8 +163,6 @@ class Run:
         self.companions: dict[str, Companion] = {}
         """By the key that a checkpoint has them under."""
         self.exact = True
-        self._has_before_step = overrides(rule, "before_step")
-        self._has_after_step = overrides(rule, "after_step")
 
         self.workers = workers = _new_workers(loop, around, setting, position.step, saved)
         self.module = workers.module
@@ -217,6 +216,8 @@ class Run:
         first.start_from_first(self.workers, self.transport)
         with torch.no_grad():
             self.rule.start()
+        self._has_before_step = overrides(self.rule, "before_step")
+        self._has_after_step = overrides(self.rule, "after_step")
         redraws = not self.rule.same_start and self.position.step == 0 and not self.loop.progress().resumed
         if redraws and (missed := redraw(self.module.root, self.rows, self.seeds)):
             self.transport.warn(

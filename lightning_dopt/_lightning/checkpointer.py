@@ -118,7 +118,7 @@ class Checkpointer:
         if self.saved is not None and self.saved.broken:
             return "was not written: some weights are not finite."
         if self.restoring and self._trainer.interrupted:
-            return "was not written: the run failed before it had taken up its checkpoint."
+            return "was not written: the run failed before it had loaded its checkpoint."
         if self.transport().isolated and files.exists(path):
             return "was kept as it is: after a failure, process 0 has only its own workers to save."
         if self.broken_off and self._trainer.interrupted and files.exists(path):

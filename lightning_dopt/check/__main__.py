@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import lightning.pytorch as pl
@@ -50,11 +51,11 @@ class _Probe(pl.Callback):
             world = strategy.world
             like = strategy.world.workers[0].weights
             self.workers = {worker.index: worker.weights.flatten().cpu() for worker in world.workers}
-            self.directions = {
-                (step, k): like.clone().normal_(world.generator("direction", step, k, 0)).flatten().cpu()
-                for step in range(STEPS if isinstance(strategy, dopt.RandomSearch) else 0)
-                for k in range(world.members)
-            }
+            self.directions = {}
+            if isinstance(strategy, dopt.RandomSearch):
+                for step, k in product(range(STEPS), range(world.members)):
+                    generator = world.generator("direction", step, k, 0)
+                    self.directions[step, k] = like.clone().normal_(generator).flatten().cpu()
 
 
 def _cases(problem: Problem) -> Iterator[tuple[str, Callable[..., dopt.WorkerStrategy], Callable[[_Probe], Tensor]]]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import lightning_dopt as dopt
 from lightning_dopt import _plain
 from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.process_link import ProcessLink
@@ -158,3 +159,22 @@ def test_the_end_of_a_fit_frees_the_workers_without_waiting_for_the_garbage_coll
         assert [each() for each in held if each() is not None] == []
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", [dopt.FedAvg, dopt.LocalSGD])
+def test_a_callback_that_keeps_the_world_and_an_exchange_keeps_no_model(kind):
+    class Keeping(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            self.kept = trainer.strategy.world, trainer.strategy.mean
+            held.extend(weakref.ref(worker.weights.tensors[0]) for worker in trainer.strategy.world.workers)
+            held.extend(weakref.ref(error) for error in trainer.strategy.mean._errors or ())
+
+    class Declaring(kind):
+        def start(self):
+            super().start()
+            self.mean = self.world.mean("more", compression="int8")
+
+    held, callback = [], Keeping()
+    fit(Net(), Declaring(workers=2), max_steps=8, callbacks=[callback])
+    gc.collect()
+    assert held and [each() for each in held if each() is not None] == []

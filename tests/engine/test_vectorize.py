@@ -402,10 +402,11 @@ def test_a_tensor_that_is_first_kept_in_a_later_epoch_is_refused():
         fit(module, gossip(vectorize=True), max_epochs=2)
 
 
-def test_a_write_to_a_weight_that_workers_share_is_refused():
+@pytest.mark.parametrize("strategy", [dopt.AllReduceSGD, partial(dopt.LocalSGD, group_size=2)])
+def test_a_write_to_a_weight_that_workers_share_is_refused(strategy):
     module = with_step(lambda self, loss: (self.head.weight.detach().clamp_(-0.1, 0.1), loss)[1])
-    with pytest.raises(RuntimeError, match="writes to a weight that the workers share"):
-        fit(module, dopt.AllReduceSGD(workers=4, vectorize=True))
+    with pytest.raises(RuntimeError, match="writes to a weight that the workers share, `head.weight`"):
+        fit(module, strategy(workers=4, vectorize=True))
 
 
 def test_a_counter_or_a_generator_that_would_move_once_for_all_is_named():

@@ -127,7 +127,7 @@ def keep(run: Run) -> Saved:
 
 @torch.no_grad()
 def restore(run: Run, saved: dict[str, Any]) -> list[str]:
-    """All but the data and the companions, which a run may take up without the workers, or the workers without them.
+    """All but the data and the companions, which a run may load without the workers, or the workers without them.
 
     Returns what the run had no place for.
     """

@@ -98,7 +98,8 @@ def mean_over_groups(
         equal = not transport.alone() and _equal_everywhere(transport, terms)
         if not part.is_floating_point:
             out.copy_(terms[0][0])
-            transport.broadcast([] if equal else [out])
+            if not equal:
+                transport.broadcast([out])
             continue
         width = min(max(len(out) // 8, 2**14), 2**22) if out.is_cpu else chunk_width(out.device, len(out), copies=4)
         for chunk in chunks(len(out), width):

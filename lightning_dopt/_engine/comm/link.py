@@ -8,6 +8,7 @@ import torch
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._flat import Schema
+from lightning_dopt._stacks import floats_of
 from lightning_dopt.codecs import Codec
 from lightning_dopt.vector import Vector
 
@@ -29,7 +30,14 @@ class Total(NamedTuple):
     weights: Vector
     buffers: Vector
     counted: float
-    """Their part of the weight of all terms. Dividing by it gives the mean."""
+    """Their part of the weight of all terms."""
+
+    def to_mean_(self) -> tuple[Vector, Vector]:
+        """Divide the weights and the buffers by what has counted, in place."""
+        if self.counted != 1:
+            for tensor in (*self.weights.tensors, *floats_of(self.buffers)):
+                tensor.div_(self.counted)
+        return self.weights, self.buffers
 
 
 class ModelSum(Protocol):

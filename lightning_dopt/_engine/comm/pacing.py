@@ -42,7 +42,9 @@ class Pace:
         piece = _SMALLEST_PIECE
         while 2 * piece <= bytes_per_second * _PIECE_SECONDS:
             piece *= 2
-        self.piece, self.window, self.under_way = piece, _window_for(self.under_way * self.piece / piece), 0
+        self.window = _window_for(self.under_way * self.piece / piece)
+        self.piece = piece
+        self.under_way = 0
 
 
 def _window_for(pieces_in_a_round_trip: float) -> int:

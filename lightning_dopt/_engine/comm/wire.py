@@ -192,14 +192,15 @@ class Packets:
         formats = [each for piece in pieces for each in piece.formats]
         sizes = [size for piece in pieces for size in piece.sizes]
         self.bytes = torch.zeros(count, sum(sizes), dtype=torch.uint8, device=device)
-        columns = iter(
-            raw.view(dtype)[:, : shape.numel()].view(count, *shape)
-            for raw, (shape, dtype) in zip(self.bytes.split(sizes, dim=1) if count else (), formats, strict=False)
-        )
-        by_piece = [[next(columns) for _ in piece.formats] for piece in pieces] if count else []
-        self.columns = by_piece
+        self.columns: list[list[Tensor]] = []
         """``columns[i]`` are the tensors of ``pieces[i]`` with all rows."""
-        rows = [[column.unbind() for column in piece] for piece in by_piece]
+        if count:
+            columns = iter(
+                raw.view(dtype)[:, : shape.numel()].view(count, *shape)
+                for raw, (shape, dtype) in zip(self.bytes.split(sizes, dim=1), formats, strict=False)
+            )
+            self.columns = [[next(columns) for _ in piece.formats] for piece in pieces]
+        rows = [[column.unbind() for column in piece] for piece in self.columns]
         self.fields = [[[column[row] for column in piece] for piece in rows] for row in range(count)]
 
     def message(self, first: int = 0, count: int | None = None) -> Tensor:

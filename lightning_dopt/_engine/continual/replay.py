@@ -215,7 +215,7 @@ class Replay:
         self._probed_in = epoch
 
     def report(self) -> tuple[bool, int, int]:
-        """Since the last call: whether an ended task was taken up again, the updates with rows, and those replaced."""
+        """Since the last call: whether an ended task was continued, the updates with rows, and those replaced."""
         report = self._tasks.continued, self._updates, self._replaced
         self._tasks.continued = False
         self._updates = 0

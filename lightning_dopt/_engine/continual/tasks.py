@@ -39,7 +39,7 @@ class Tasks:
         self._uncut: list[list[Any]] | None = None
         """The earlier tasks as they were before a provisional one took its share of a ``total``."""
         self.continued = False
-        """Whether a task that had ended was taken up again."""
+        """Whether a task that had ended was continued."""
 
     def note_update(self, progress: Progress) -> None:
         if self._provisional:

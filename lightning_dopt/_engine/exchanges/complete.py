@@ -42,6 +42,11 @@ class AllToAll(Neighbours):
         self._mean: Vector | None = None
 
     @override
+    def _close(self) -> None:
+        super()._close()
+        self._last_mean = None
+
+    @override
     def _send(self, models: Models, again: bool = False) -> None:
         layout = self._rows.layout
         if self._sum is None:
@@ -69,6 +74,7 @@ class AllToAll(Neighbours):
         assert self._sum is not None
         if self._total is None:
             self._total = self._sum.finish()
+            self._total.to_mean_()
 
     @override
     def _mix(self, vectors: Mapping[int, Vector], alpha: float) -> None:

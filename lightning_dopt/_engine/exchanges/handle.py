@@ -98,6 +98,11 @@ class Handle(ABC):
                 f" {len(self._rows.replicas)} `world.workers`."
             )
 
+    def _close(self) -> None:
+        """Let go of all tensors, since a rule may go on holding the handle."""
+        self._free()
+        self._errors = None
+
     def _mark_started(self) -> None:
         layout = self._rows.layout
         cost = self._cost().relayed(self._rows.weights.nbytes, layout.groups, layout.group_size)

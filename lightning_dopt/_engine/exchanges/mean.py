@@ -86,12 +86,8 @@ class Mean(Collective[Vector]):
     @override
     def _unpack(self) -> None:
         assert self._sum is not None
-        weights, buffers, counted = self._sum.finish()
-        tensors = [*weights.tensors, *floats_of(buffers)]
-        if counted != 1:
-            for tensor in tensors:
-                tensor.div_(counted)
-        self._relay_result(tensors)
+        weights, buffers = self._sum.finish().to_mean_()
+        self._relay_result([*weights.tensors, *floats_of(buffers)])
         self._mean = weights
         self._mean_buffers = buffers
         if self._channel.device != self._rows.device:
@@ -179,9 +175,9 @@ class Mean(Collective[Vector]):
 
     @override
     def _cost(self) -> Cost:
-        hosts = len(self._participants.places)
-        if self._known_cost is None or self._known_cost[0] != hosts:
-            self._known_cost = hosts, cost_of_sum(self._channel, *self._schemas, hosts)
+        terms = len(self._participants.places)
+        if self._known_cost is None or self._known_cost[0] != terms:
+            self._known_cost = terms, cost_of_sum(self._channel, *self._schemas, terms)
         return self._known_cost[1]
 
     @override

@@ -83,5 +83,5 @@ class Exchanges:
 
     def close(self) -> None:
         for handle in self._named.values():
-            handle._free()
+            handle._close()
         self._named = {}

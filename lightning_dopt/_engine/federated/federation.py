@@ -149,7 +149,7 @@ class Federation:
             server.diverged = []
 
     def _require_next(self, who: str | None) -> None:
-        if self._due[:1] != ([who] if who else []) or self._store.loaded:
+        if next(iter(self._due), None) != who or self._store.loaded:
             raise RuntimeError(
                 "In each round, a federated rule's `local_update` must call `world.clients.train_server()` once if it"
                 " has `server_data`, and then go through all of `world.clients.train()` once."
@@ -300,6 +300,9 @@ class Federation:
     def close(self) -> None:
         self._batches = iter(())
         self._cohorts = []
+        vars(self).pop("_shown", None)
+        self._store.records = {}
+        self.server.release()
 
 
 def _give_empty_lists_a_shape(module: nn.Module, transport: Transport) -> None:
@@ -309,5 +312,6 @@ def _give_empty_lists_a_shape(module: nn.Module, transport: Transport) -> None:
     if lists := [state for state in states if isinstance(state, list)]:
         own = [torch.atleast_1d(state[0])[:0].cpu().clone() if state else None for state in lists]
         for state, *empties in zip(lists, *transport.from_all(own), strict=True):
-            if not state:
-                state += [empty.to(transport.device) for empty in empties if empty is not None][:1]
+            known = [empty for empty in empties if empty is not None]
+            if known and not state:
+                state.append(known[0].to(transport.device))

@@ -74,7 +74,10 @@ class ClientRoster:
         records = sorted(self._store.records.items())
         own = {client: _own_entries(record) for client, record in records if client < self._server.clients}
         exact = [name for name, tensor in model.items() if not (tensor.is_floating_point() or tensor.is_complex())]
-        first = {client: {n: entries[n] for n in exact if n in entries} for client, entries in list(own.items())[:1]}
+        first = {}
+        if own:
+            lowest = min(own)
+            first[lowest] = {name: own[lowest][name] for name in exact if name in own[lowest]}
         weights, firsts = zip(*self._transport.from_all((sum(map(weight_of, own)), first)), strict=True)
         if not (total := sum(weights)):
             return
@@ -93,8 +96,8 @@ class ClientRoster:
         return {client: self._server.weight_of(client) for client in self._server.places}
 
     def own_values(self, key: Key) -> dict[int, Tensor]:
-        boxes = {client: record["attributes"].get(key, []) for client, record in self._store.records.items()}
-        return {client: box[0] for client, box in boxes.items() if box and isinstance(box[0], Tensor)}
+        saved = {client: record["attributes"].get(key, []) for client, record in self._store.records.items()}
+        return {client: value for client, values in saved.items() for value in values if isinstance(value, Tensor)}
 
     def forget(self, key: Key) -> None:
         for slot in self._rows.members:

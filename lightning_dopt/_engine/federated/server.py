@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from lightning_dopt import arguments
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._engine.workers.workers import Workers
+from lightning_dopt._stacks import move
+from lightning_dopt.vector import Vector
 
 
 class Server:
@@ -32,3 +34,8 @@ class Server:
 
     def personal_names(self) -> set[str]:
         return arguments.matching("personal", self.personal, self._module) if self.personal else set()
+
+    def release(self) -> None:
+        """Let go of the model's storage, also where somebody still holds its vectors."""
+        for vector in (self.weights, self.buffers):
+            move(vector, Vector({}))

@@ -99,7 +99,8 @@ class BatchedPasses:
         replica = first.worker.replica
         row = self._rows.members.index(first.worker)
         if self.share_weights:
-            weights = {name: weight.expand(count, *weight.shape) for name, weight in replica.weights.named.items()}
+            # `data` gives each a version counter of its own, which tells the one that a step writes to.
+            weights = {name: weight.data.expand(count, *weight.shape) for name, weight in replica.weights.named.items()}
         else:
             weights = self._rows_from(replica.weights, row, count)
         state = dict(self._rows_from(first.worker.buffers, row, count))

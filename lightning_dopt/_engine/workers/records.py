@@ -63,7 +63,7 @@ class Records:
         return record
 
     def _read_values(self, record: Mapping[Any, Any], overlay: Overlay) -> Values:
-        values = {key: self._decode(box[0]) if box else ABSENT for key, box in record.items()}
+        values = {key: self._decode(saved[0]) if saved else ABSENT for key, saved in record.items()}
         return {key: value for key, value in values.items() if key[0] in overlay.spaces}
 
     def of_worker(self, worker: WorkerState, gradients: bool) -> Record:

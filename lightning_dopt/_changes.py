@@ -6,6 +6,7 @@ A digest needs no copy. Where one is kept anyway, :func:`same` compares with it.
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -69,6 +70,12 @@ def same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+def is_within_rounding(value: Tensor, base: Tensor) -> bool:
+    """Whether it could be ``base`` with something of a like size added, and taken away again."""
+    largest = base.abs().max().clamp(min=1 if torch.finfo(base.dtype).eps < 1e-6 else 0)
+    return bool((value - base).abs().max() <= 4 * torch.finfo(base.dtype).eps * largest)
+
+
 def difference(value: Tensor, base: Tensor) -> Tensor:
     """It is zero wherever nothing has changed, also in the infinities of a mask and the NaN of a placeholder."""
     unchanged = (value == base) | (value.isnan() & base.isnan())
@@ -96,3 +103,21 @@ class Watch(Generic[Name]):
 
     def written(self) -> list[Name]:
         return [name for name, mark in self._read().items() if mark != self._marks[name]]
+
+
+_VERSION = attrgetter("_version")
+
+
+class InPlaceWrites:
+    """As a ``Watch`` that is quick enough for every step. It leaves out a tensor that was moved to other memory."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._versions = list(map(_VERSION, tensors.values()))
+        self._pointers = list(map(Tensor.data_ptr, tensors.values()))
+
+    def written(self) -> list[str]:
+        if list(map(_VERSION, self._tensors.values())) == self._versions:
+            return []
+        marks = zip(self._tensors.items(), self._versions, self._pointers, strict=True)
+        return [name for (name, t), version, pointer in marks if t._version != version and t.data_ptr() == pointer]

@@ -4,9 +4,10 @@ import argparse
 import enum
 import pathlib
 import pickle
+import random
 import sys
 import zlib
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -44,13 +45,21 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
     if kind in (list, tuple):
         return kind(map(inner, value))
     if kind is dict:
-        if not all(isinstance(key, int | str | tuple) for key in value):
+        if not all(isinstance(key, int | float | str | tuple) for key in value):
             raise NotPlainError("its keys are not numbers or strings")
         return {key: inner(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         shape = None if isinstance(value, np.generic) else value.shape
         return {_TAG: "numpy", "value": raw, "dtype": value.dtype.str, "shape": shape}
+    if kind is deque:
+        return {_TAG: "deque", "maxlen": value.maxlen, "value": inner(list(value))}
+    if kind is torch.Generator:
+        return {_TAG: "torch generator", "on_host": value.device == CPU, "value": value.get_state()}
+    if kind is np.random.Generator:
+        return {_TAG: "numpy generator", "value": inner(value.bit_generator.state)}
+    if kind in (np.random.RandomState, random.Random):
+        return {_TAG: kind.__name__, "value": inner(value.getstate() if kind is random.Random else value.get_state())}
     record = {"class": _name_of(kind)}
     if isinstance(value, enum.Enum):
         return {_TAG: "call", **record, "value": inner(value.value)}
@@ -97,6 +106,12 @@ def decode(value: Any, device: torch.device = CPU, trusted: bool = False) -> Any
     if tag == "numpy":
         array = np.frombuffer(value["value"].numpy().tobytes(), value["dtype"]).copy()
         return array[0] if value["shape"] is None else array.reshape(value["shape"])
+    if tag == "deque":
+        return deque(decode(value["value"], device, trusted), value["maxlen"])
+    if tag == "torch generator":
+        return torch.Generator(CPU if value["on_host"] else device).set_state(value["value"].cpu())
+    if tag in ("numpy generator", "RandomState", "Random"):
+        return _generator(tag, decode(value["value"]))
     kind = _loaded_class(value["class"]) if trusted else _safe_class(value["class"])
     content = decode(value["value"], device, trusted)
     if tag == "call" and issubclass(kind, enum.Enum | pathlib.PurePath | set | frozenset):
@@ -114,6 +129,21 @@ def decode(value: Any, device: torch.device = CPU, trusted: bool = False) -> Any
     return instance
 
 
+def _generator(tag: str, state: Any) -> Any:
+    generator: Any
+    if tag == "Random":
+        generator = random.Random()
+        generator.setstate(state)
+    elif tag == "RandomState":
+        generator = np.random.RandomState()
+        generator.set_state(state)
+    else:
+        kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+        generator = np.random.Generator(kinds[state["bit_generator"]]())
+        generator.bit_generator.state = state
+    return generator
+
+
 def check_classes(value: Any) -> None:
     """Refuse an encoded ``value`` now if decoding it without trust would."""
     if isinstance(value, dict) and _TAG in value and "class" in value:
@@ -121,6 +151,13 @@ def check_classes(value: Any) -> None:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             check_classes(item)
+
+
+def has_classes(value: Any) -> bool:
+    """Whether an encoded ``value`` holds objects."""
+    return any(
+        path.endswith(f"/{_TAG}") and leaf in ("call", "tuple", "dict", "object") for path, leaf in leaves(value)
+    )
 
 
 def _name_of(kind: type) -> str:

@@ -16,9 +16,14 @@ def has_accountant() -> bool:
     return importlib.util.find_spec("opacus") is not None
 
 
+def count(rounds: Rounds) -> int:
+    """The number of rounds in all."""
+    return int(sum(number for *_, number in rounds))
+
+
 def with_rounds(rounds: Rounds, noise_multiplier: float, sampling_rate: float, total: int) -> Rounds:
     """``rounds``, and as many with these settings as make ``total``. So no round goes uncounted if a record is lost."""
-    further = max(1, total - int(sum(count for *_, count in rounds)))
+    further = max(1, total - count(rounds))
     if rounds and list(rounds[-1][:2]) == [noise_multiplier, sampling_rate]:
         further += int(rounds[-1][2])
         rounds = rounds[:-1]
@@ -40,7 +45,7 @@ def epsilon(rounds: Rounds, delta: float) -> float:
     if any(noise == 0 for noise, _, _ in rounds):
         return math.inf
     orders = tuple(RDPAccountant.DEFAULT_ALPHAS)
-    spent = sum(count * _of_one_round(noise, rate, orders) for noise, rate, count in rounds)
+    spent = sum(number * _of_one_round(noise, rate, orders) for noise, rate, number in rounds)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimal order")  # further orders could only make the bound tighter
         return float(get_privacy_spent(orders=list(orders), rdp=spent, delta=delta)[0])

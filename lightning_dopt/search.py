@@ -1,6 +1,6 @@
 """The arithmetic of random search."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -42,3 +42,8 @@ def drawn_by_loss(
         chances = np.clip(losses[:count], 1e-12 * highest, highest)
         order.append(random.choice(count, min(count, steps), replace=False, p=chances / chances.sum()))
     return np.stack([np.resize(drawn, steps) for drawn in order])
+
+
+def marks_of(noise: Iterable[tuple[str, Tensor]]) -> Tensor:
+    """A few whole numbers for each entry of a direction, which differ if a device draws other random numbers."""
+    return torch.stack([torch.stack([each.abs().argmax(), (each.real > 0).sum()]) for _, each in noise if each.numel()])

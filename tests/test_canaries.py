@@ -336,6 +336,14 @@ def test_three_methods_read_the_metrics_that_decisions_are_made_on():
     assert trainer.lr_scheduler_configs[0].scheduler.best == 8
 
 
+@canary("_save_topk_checkpoint")
+def test_one_method_saves_by_the_monitored_value():
+    saver = ModelCheckpoint(".", monitor="missing", save_last=False)
+    saver._save_topk_checkpoint = lambda trainer, candidates: None
+    fit(Scored(), "auto", validation=loader(4), callbacks=[saver])
+    assert not list(Path().glob("*.ckpt"))
+
+
 @canary("_interval _train_time_interval _get_train_description")
 def test_callbacks_keep_their_settings():
     assert [Timer(interval=each)._interval == "step" for each in ("step", "epoch")] == [True, False]
@@ -543,7 +551,7 @@ def test_torchs_quick_label_is_shown_by_the_profiler():
 # The list itself
 
 # Names that both the library and Lightning happen to use, each for something of its own.
-COINCIDENCES = {"_callbacks", "_device", "_module", "_start", "_strategy", "_trainer"}
+COINCIDENCES = {"_callbacks", "_device", "_module", "_run", "_samples", "_start", "_strategy", "_trainer"}
 OUTSIDE_THE_ADAPTER = {"_reductions", "_step_supports_amp_scaling", "_version"}
 
 

@@ -106,3 +106,9 @@ def test_that_packages_command_line_spawns_a_run():
     assert done.returncode == 0, done.stderr
     assert len(dopt.load_workers("end.ckpt")) == 3
     assert torch.load("history.pt")[-1]["dopt/exchanges"] == 2
+
+
+def test_a_pytorch_lightning_that_is_too_old_is_named():
+    code = "import pytorch_lightning as pl; pl.__version__ = '2.4.0'; import lightning_dopt.pytorch_lightning"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert "needs pytorch_lightning 2.5.3 or later, and 2.4.0 is installed" in result.stderr

@@ -145,7 +145,7 @@ def test_an_overflow_on_the_wire_points_to_bf16():
 def test_a_new_memory_for_a_module_that_has_learnt_a_task_is_warned_of():
     module, memory = Net(), dopt.EpisodicMemory(8)
     with warnings_about("empty memory") as found:
-        for strategy in (dopt.GEM(memory=memory), dopt.GEM(memory=memory), dopt.GEM()):
+        for strategy in (dopt.GEM(memory=memory), dopt.GEM(memory=memory), dopt.GEM(memory=dopt.EpisodicMemory())):
             fit(module, strategy, max_steps=1)
         fit(Net(), dopt.GEM(), max_steps=1)
     assert len(found) == 1

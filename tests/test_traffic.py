@@ -62,9 +62,10 @@ def test_one_process_counts_what_four_hosts_would_send_and_wait(strategy, models
         partial(dopt.LocalSGD, period=2, compression=dopt.TopK(1 / 8), fragments=2),
         partial(dopt.ChocoSGD, "star"),
         partial(dopt.DecentralizedSGD, group_size=2),
-        partial(dopt.Scaffold, local_steps=1, aggregator=dopt.Median()),
+        partial(dopt.Scaffold, local_steps=1),
+        partial(dopt.FedAvg, local_steps=1, aggregator=dopt.Median()),
     ],
-    ids=["int8", "TopK", "Choco", "groups", "Scaffold"],
+    ids=["int8", "TopK", "Choco", "groups", "Scaffold", "median"],
 )
 def test_it_is_what_four_processes_do_send(strategy):
     results = on_processes(4, lambda: totals(strategy(), Wide, devices=4, max_steps=2))

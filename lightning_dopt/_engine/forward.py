@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dopt._changes import digests
+from lightning_dopt._changes import InPlaceWrites, digests
 from lightning_dopt._engine.groups import Groups
 from lightning_dopt._engine.loop import TrainingLoop, loss_in
 from lightning_dopt._engine.module.gradient_hooks import gradient_hooks, pass_through_hooks
@@ -34,6 +34,14 @@ def put_loss(target: Tensor, output: Any) -> None:
         target.copy_(loss.reshape(())).nan_to_num_(torch.inf, torch.inf, torch.inf)
 
 
+def _refuse_writes(names: list[str]) -> None:
+    if names:
+        raise RuntimeError(
+            f"The step itself writes to the weight `{names[0]}`, and this rule moves the weights between its passes, so"
+            " the write would be lost or repeated. Freeze that weight, or write in `on_train_batch_end`."
+        )
+
+
 class Forward:
     """No graph is built, and autocast is off, since its rounding is as large as the difference between two losses."""
 
@@ -46,6 +54,7 @@ class Forward:
     def _pass(self, turn: Turn) -> Any:
         self._turns.enter(turn, Stream.STEP)
         batch = map_tensors(turn.batch, Tensor.clone)  # a step may change it, and the next pass needs it as it was
+        writes = InPlaceWrites(self._module.weights.named)
         try:
             output = None if turn.batch is None else self._loop.training_step(batch, turn.index)
         except RuntimeError as error:
@@ -55,6 +64,7 @@ class Forward:
                 "This rule runs `training_step` with gradients off, and the step differentiates. Put that part of it"
                 " under `with torch.enable_grad():`."
             ) from error
+        _refuse_writes(writes.written())
         self._module.weights.reclaim(turn.worker.replica.weights)  # an RNN may have moved its weights
         return output
 
@@ -62,13 +72,7 @@ class Forward:
         weights = self._module.weights.named if self._module.searching else {}
         before = digests(weights)
         output = self._pass(turn)
-        for name, digest in digests(weights).items():
-            if digest != before[name]:
-                self._module.warn(
-                    f"The step itself writes to the weight `{name}`, and this rule moves the weights between its"
-                    " passes, so the write may be lost or repeated. Freeze that weight, or write in"
-                    " `on_train_batch_end`."
-                )
+        _refuse_writes([name for name, digest in digests(weights).items() if digest != before[name]])
         return output
 
     def losses(self, turn: Turn, group: list[Turn], moves: Iterator[Any], losses: Tensor) -> None:

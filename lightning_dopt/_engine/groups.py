@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_dopt._changes import same
+from lightning_dopt._changes import InPlaceWrites, Watch, same
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.exchanges.buckets import Members
 from lightning_dopt._engine.exchanges.gradients import GradientMean
@@ -22,6 +22,13 @@ from lightning_dopt._engine.workers.state import ReplicaState
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._seeds import Stream
 from lightning_dopt.vector import Vector
+
+
+def unequal_write(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"The step itself writes to the weight `{name}`, differently in workers that share it, so there is no one value"
+        " to go on from. Make the write in `on_train_batch_start`, for all rows alike, or keep the tensor as a buffer."
+    )
 
 
 class Groups:
@@ -44,7 +51,7 @@ class Groups:
         self._after_backward: Values | None = None
         embeddings = (m for m in self._module.root.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._sparse = {module.weight for module in embeddings if module.sparse}
-        self._written: dict[str, Tensor | None] = {}
+        self._written: dict[str, Tensor] = {}
         """The weights that the step itself writes, each with what the previous member has made of it."""
         self._errors: list[Vector] = []
         if channel.codec is not None:
@@ -114,24 +121,31 @@ class Groups:
         weights = turn.worker.replica.weights
         before = weights.clone() if module.searching and len(group) > 1 else None
         with self._turns.counting_writes_once(turn, group, self._written.keys() & weights.named.keys()):
+            writes = InPlaceWrites(module.weights.named)
+            watch = Watch(module.weights.named) if module.searching and len(group) == 1 else writes
             yield
-            if before is not None:
+            module.written_in_steps.update(writes.written() if watch is writes else watch.written())
+            if len(group) > 1 and (before is not None or module.written_in_steps):
                 module.reclaim()
                 self._compare(weights, before, turn is group[0])
         if before is not None and turn is not group[-1]:
             weights.copy_(before)
 
-    def _compare(self, weights: Vector, before: Vector, first: bool) -> None:
-        for name, now in weights.named.items():
-            if name in self._written or not same(now, before.named[name]):
-                previous = None if first else self._written.get(name, before.named[name])
-                if previous is not None and not same(now, previous):
-                    self._module.warn(
-                        f"The step itself writes to the weight `{name}`, differently in workers that share it, so the"
-                        " result depends on the number of processes. Make the write in `on_train_batch_start`, for all"
-                        " rows alike, or keep the tensor as a buffer."
-                    )
-                self._written[name] = now.clone()
+    def _compare(self, weights: Vector, before: Vector | None, first: bool) -> None:
+        written = self._module.written_in_steps
+        if before is not None:
+            written.update(name for name, now in weights.named.items() if not same(now, before.named[name]))
+        for name in sorted(written & weights.named.keys()):
+            if before is None and name not in self._written:
+                raise RuntimeError(
+                    f"The step has begun to write to the weight `{name}`, which workers share, and its value from"
+                    " before is gone. Make the write in `on_train_batch_start`, or from the first step on."
+                )
+            now = weights.named[name]
+            previous = self._written[name] if name in self._written or before is None else before.named[name]
+            if not first and not same(now, previous):
+                raise unequal_write(name)
+            self._written[name] = now.clone()
 
     def passes(self, group: list[Turn], boundary: bool) -> Tensor | None:
         """Every local member's passes, then at a boundary the group's mean gradient and loss."""

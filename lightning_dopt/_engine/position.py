@@ -25,3 +25,5 @@ class Position:
     stage: Stage = "between"
     last: bool = False
     """Whether the epoch has no more batches."""
+    is_idle: bool = False
+    """Whether nobody has trained in the latest step, so that it says nothing of the run's progress."""

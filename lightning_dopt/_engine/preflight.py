@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,7 +18,7 @@ from lightning_dopt._engine.modes import Modes
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.workers.budget import Budget, free_memory
 
-_MAY_DIFFER = ("seed", "cluster_environment", "timeout", "start_method", "process_group_backend")
+_MAY_DIFFER = ("cluster_environment", "timeout", "start_method", "process_group_backend")
 
 
 def layout_for(rule: Rule, transport: Transport, nodes: int, saved: Mapping[str, Any]) -> Layout:
@@ -79,6 +80,16 @@ def check_manual_optimization(rule: Rule, modes: Modes, layout: Layout) -> None:
             )
 
 
+def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        from_torch = any(kind.__module__.startswith("torch.distributed.") for kind in type(optimizer).__mro__)
+        if from_torch or any(isinstance(value, dist.ProcessGroup) for value in vars(optimizer).values()):
+            raise ValueError(
+                f"{type(optimizer).__name__} talks to the other processes on its own, which would undo the strategy's"
+                " rule, and its state can't be a worker's. Use the plain optimizer that it is made from."
+            )
+
+
 def check_schedulers_stepped_by_hand(optimizers: Sequence[Optimizer], layout: Layout) -> None:
     tensor_rates = any(isinstance(group.get("lr"), Tensor) for each in optimizers for group in each.param_groups)
     if tensor_rates and layout.workers > layout.processes:
@@ -124,7 +135,7 @@ def agree(transport: Transport, facts: dict[str, Any]) -> None:
 
 
 def arguments_of(rule: Rule) -> dict[str, str]:
-    names = (name for name in arguments.parameters_of(type(rule)) if name not in _MAY_DIFFER)
+    names = (name for name in arguments.parameters_of(type(rule)) if name not in (*_MAY_DIFFER, *rule.seed_arguments))
     return {name: _fingerprint(getattr(rule, name, None)) for name in names}
 
 

@@ -38,9 +38,16 @@ class Rule:
     """If set, batches keep their members, an epoch has this share of its steps, and ``choose_batches`` fills it."""
     placement_arguments: Collection[str] = ("workers", "checkpoints", "vectorize", "same_start")
     """The arguments that only say where and how the work is done. No saved state depends on them."""
+    unsaved_attributes: Collection[str] = ()
+    """Attributes, of the rule or of the module, that change during a run and may start afresh in a resume."""
+    seed_arguments: Collection[str] = ("seed",)
+    """The arguments in which processes may differ, because all take process 0's. No checkpoint lists them."""
 
     def start(self) -> None:
         """Called once the workers exist, before a checkpoint is loaded into them. Declare state and exchanges here."""
+
+    def after_resume(self) -> None:
+        """Called once a checkpoint is in the workers. A rule can mend here what ``world.fresh_workers`` have broken."""
 
     def before_step(self, step: int) -> None:
         """Called before the workers take ``step``, which counts from 1. Accumulated batches are one step."""
@@ -86,7 +93,7 @@ class Rule:
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        """Any state that was not declared, as tensors and plain values. Process 0's is saved, and all load it."""
+        """State that is neither declared nor a plain attribute. Process 0's is saved, and all load it."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_dopt._engine.batch import Batch
+from lightning_dopt._engine.checkpoint.undeclared import Undeclared
 from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.group import connect_groups
@@ -68,10 +69,16 @@ class Surroundings:
     """The loop's own attributes on the module, which are no worker's."""
     outsiders: Sequence[Any] = ()
     """The loop's own objects, which hold no worker's state even if the module refers to them."""
+    unwatched_on_rule: Collection[str] = ()
+    """Its own attributes on the rule, which no checkpoint is to hold."""
 
 
 class Companion(Protocol):
     """A part that a rule declares, and that belongs to no worker. A resume gives it its state whatever they get."""
+
+    nbytes: int
+    raw_samples: Collection[str]
+    """The keys of its state that are to lie beside a checkpoint."""
 
     def begin(self) -> None: ...
 
@@ -163,6 +170,7 @@ class Run:
         self.companions: dict[str, Companion] = {}
         """By the key that a checkpoint has them under."""
         self.exact = True
+        self._unwatched_on_rule = around.unwatched_on_rule
 
         self.workers = workers = _new_workers(loop, around, setting, position.step, saved)
         self.module = workers.module
@@ -201,7 +209,7 @@ class Run:
         )
         self.roster = self.training.roster
         self.health = self.training.health
-        self._late_buffers = LateBuffers(workers, transport, self.roster)
+        self._late_buffers = LateBuffers(workers, setting.rendezvous, self.roster, are_averaged=self.training.size > 1)
         self.view = View(
             rule, workers, self.roster, self.turns, self.exchanges, self.health, transport, around.on_consensus
         )
@@ -216,14 +224,15 @@ class Run:
         first.start_from_first(self.workers, self.transport)
         with torch.no_grad():
             self.rule.start()
+        self.undeclared = Undeclared(self.rule, self.rows, self._unwatched_on_rule)
         self._has_before_step = overrides(self.rule, "before_step")
         self._has_after_step = overrides(self.rule, "after_step")
         redraws = not self.rule.same_start and self.position.step == 0 and not self.loop.progress().resumed
         if redraws and (missed := redraw(self.module.root, self.rows, self.seeds)):
-            self.transport.warn(
+            raise ValueError(
                 f"With `same_start=False`, no `reset_parameters` reaches {', '.join(missed[:12])}"
-                f"{', ...' if len(missed) > 12 else ''}, so all workers start with the same values there. Give their"
-                " module a `reset_parameters` method."
+                f"{', ...' if len(missed) > 12 else ''}, so all workers would start with the same values there. Give"
+                " their module a `reset_parameters` method that sets them."
             )
 
     def begin_batch(self, row: Row) -> list[Turn]:
@@ -267,7 +276,7 @@ class Run:
                     rule.before_step(batch.step)
                 rule.local_update(batch)
                 self.training.after_update()
-                if self._late_buffers.keys:
+                if self._late_buffers.batches_left or self.module.own_buffers():
                     self._late_buffers.settle()
                 if self._has_after_step and ends_step:
                     rule.after_step(batch.step)

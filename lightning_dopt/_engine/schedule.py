@@ -65,8 +65,10 @@ class Schedule:
             loader, context, ChosenPlan(source, rule.epoch_fraction, rule.choose_batches), source.local
         )
 
-    def assign(self, homes: dict[int, int], saved: Mapping[str, Any], layout: Layout) -> Assignment:
-        """``homes`` has the process of each saved worker that is not lost."""
+    def assign(
+        self, homes: dict[int, int], lost: Collection[int], saved: Mapping[str, Any], layout: Layout
+    ) -> Assignment:
+        """``homes`` has the process of each saved worker that is not ``lost``."""
         size = saved["sharing"]
         if saved["workers"] == layout.workers:
             numbers = {worker: worker for worker in homes}

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -121,14 +122,25 @@ class Step:
             self._turns.may_end_epoch = False
         self._workers.follow_unfreezing()
 
+    def start_alone(self, turn: Turn) -> bool:
+        """The batch's first hook, for a worker that may stop while the others go on. Says whether it goes on."""
+        self._loop.begin_update()
+        self._turns.enter(turn, Stream.STEP, 0)
+        return self._loop.start_batch(turn.batch, turn.index)
+
     def end_batch(self, turns: list[Turn]) -> None:
         """The module's last hook of the batch, for each of ``turns``."""
         if self._loop.has_end_hook:
-            for group in by_replica(turns):
-                for turn in group:
-                    with self._turns.counting_writes_once(turn, group, self._module.weights.named):
-                        self._turns.enter(turn, Stream.BATCH_END)
-                        self._loop.end_batch(turn.output, turn.batch, turn.index)
+            self.after_batch(turns, self._loop.end_batch)
+        self._turns.current = None
+
+    def after_batch(self, turns: list[Turn], hook: Callable[[Any, Any, int], None]) -> None:
+        """Call ``hook`` in each of ``turns``, with its output, its batch and that batch's number."""
+        for group in by_replica(turns):
+            for turn in group:
+                with self._turns.counting_writes_once(turn, group, self._module.weights.named):
+                    self._turns.enter(turn, Stream.BATCH_END)
+                    hook(turn.output, turn.batch, turn.index)
         self._turns.current = None
 
     def close(self) -> None:

@@ -23,13 +23,14 @@ def summary(run: Run) -> str:
     processes = "1 process" if layout.processes == 1 else f"{layout.processes} processes"
     groups = f", in {layout.groups} groups of {layout.group_size}" if layout.group_size > 1 else ""
     sizes = [_span(source.plan.sizes) for source in run.feed.sources if source.plan and source.plan.sizes]
+    memory = run.budget.needed + sum(companion.nbytes for companion in run.companions.values())
     lines = [
         f"{type(run.rule).__name__}: {workers} on {processes} ({each} per process){groups}",
         *run.rule.describe(),
         *_engine_lines(run),
         *run.exchanges.describe(),
         f"samples per worker: {' + '.join(sizes) or 'not known in advance'}",
-        f"memory for worker state: about {size_text(run.budget.needed)} per process",
+        f"memory for worker state: about {size_text(memory)} per process",
     ]
     return "\n  ".join(lines)
 
@@ -37,8 +38,10 @@ def summary(run: Run) -> str:
 def warn_if_never_exchanged(run: Run) -> None:
     step = run.position.step
     together = run.rule.synchronous_steps
-    if together < step < (first := together + run.exchanges.shortest_period()):
-        run.transport.warn(
-            f"The run ended at step {step}, before its `period` brought the first exchange at step {first}: the"
-            " workers trained apart. Use a shorter period, or train for longer."
-        )
+    first = together + run.exchanges.shortest_period()
+    if not together < step < first:
+        return
+    what = f"its `period` brought the first exchange at step {first}: the workers trained apart"
+    if run.exchanges.have_started:
+        what = f"its first `period` was over at step {first}: some of the weights were never exchanged"
+    run.transport.warn(f"The run ended at step {step}, before {what}. Use a shorter period, or train for longer.")

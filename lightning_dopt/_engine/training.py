@@ -49,6 +49,8 @@ class Training(Protocol):
     """What a rule's ``batch.train()`` does."""
     has_end_hook: bool
     """Whether :meth:`end_batch` runs any of the module's code."""
+    holds_consensus: bool
+    """Whether between steps the module holds the consensus, and no worker."""
 
     @property
     def size(self) -> int:
@@ -93,6 +95,8 @@ def started_in_a_turn(name: str) -> RuntimeError:
 
 
 class Lockstep:
+    holds_consensus = False
+
     def __init__(self, rule: Rule, parts: Parts) -> None:
         self._workers = parts.workers
         self._rows = parts.workers.rows

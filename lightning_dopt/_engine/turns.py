@@ -58,6 +58,10 @@ class Turns:
         """Whether some workers may be further than others."""
         self.may_end_epoch = False
         """Only before any worker has begun the batch."""
+        self.drops_logs = False
+        """Whether what the workers log is private."""
+        self.dropped: set[str] = set()
+        """The names of what else has been dropped for that reason."""
         self.logged_rows: tuple[list[Turn], Tensor | None] | None = None
         """While one call logs for several turns: those, and a row for each unless all have the value that it gives."""
         self.on_batch: list[Callable[[Any], None]] = []

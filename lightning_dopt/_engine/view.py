@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_dopt import _seeds
-from lightning_dopt._changes import digests
+from lightning_dopt._changes import Digest, digests, is_within_rounding
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.exchanges.registry import Exchanges
+from lightning_dopt._engine.groups import unequal_write
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.turns import Turns
 from lightning_dopt._engine.workers.consensus import Display
@@ -34,6 +35,7 @@ class View:
     Attributes:
         display: None while the module holds a worker's own weights.
         latest: What is showing, or what was showing in a glance since which nothing has changed.
+        users: The glances and extra passes that are under way, in which the engine itself handles the module.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class View:
         self._on_consensus = on_consensus
         self.display: Display | None = None
         self.latest: Consensus | None = None
+        self.users = 0
         self._callbacks_have_run = False
         self._seen_at: object = None
         """The workers as they were after a glance at ``latest``. While they stay so, a further look sends nothing."""
@@ -94,14 +97,18 @@ class View:
         else:
             module.reclaim()
             self._workers.share()
+        if not allow_nan:
+            module.refuse_hidden_writes()
         with torch.no_grad():
-            module.frozen.audit(module.active.replica.written)
+            if not allow_nan:
+                module.frozen.audit(module.active.replica.written)
             self._exchanges.receive()
             is_current = self._is_current(run_callbacks, end_of_fit)
-            reports = transport.from_all((self._health.suspects(), set(module.frozen.originals), is_current))
-            suspects, written, are_current = zip(*reports, strict=True)
+            own = self._health.suspects(), set(module.frozen.originals), module.written_in_steps, is_current
+            suspects, written, written_in_steps, are_current = zip(*transport.from_all(own), strict=True)
             if not allow_nan:
                 self._health.refuse(list(suspects))
+                self._require_alike(set().union(*written_in_steps))
             if self.latest is None or not all(are_current):
                 self.forget()
                 self.latest = self._consensus(end_of_fit)
@@ -116,6 +123,17 @@ class View:
                 self._on_consensus()
         self.display.mark()
         return self.display
+
+    def _require_alike(self, names: set[str]) -> None:
+        """Steps write to these weights, and a group that spans processes must still have one value of each."""
+        if not names or self._turns.in_step or self._transport.alone():
+            return
+        named = {(each.index, name): each.weights.named.get(name) for each in self._rows.replicas for name in names}
+        first: dict[tuple[int, str], Digest] = {}
+        for theirs in self._transport.from_all(digests({key: each for key, each in named.items() if each is not None})):
+            for (group, name), digest in sorted(theirs.items()):
+                if first.setdefault((group, name), digest) != digest:
+                    raise unequal_write(name)
 
     def _state(self) -> object:
         vectors = [vector for each in self._rows.replicas for vector in (each.weights, each.buffers)]
@@ -150,9 +168,35 @@ class View:
             with torch.no_grad():
                 display.close()
 
+    def undo_rounding(self) -> None:
+        """A weight that hooks have merged with something and taken apart again has not been set for all workers."""
+        if self.display is None or self.latest is None or self._rows.layout.groups == 1:
+            return
+        edited = {name: each for name, each in self.display.edits().items() if name in self._rows.weights.names}
+        if not any(self._transport.from_all(bool(edited))):
+            return
+        with torch.no_grad():
+            exact = self._consensus(end_of_fit=False).weights.named
+            for name, tensor in edited.items():
+                if tensor.shape == exact[name].shape and is_within_rounding(tensor, exact[name]):
+                    tensor.copy_(exact[name])
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+
     @contextmanager
     def glance(self, run_callbacks: bool = True) -> Iterator[None]:
         """The consensus, and afterwards whatever was showing before."""
+        with self.in_use(), self._glance(run_callbacks):
+            yield
+
+    @contextmanager
+    def _glance(self, run_callbacks: bool) -> Iterator[None]:
         if self.display is not None:
             yield
             return

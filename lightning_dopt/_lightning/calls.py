@@ -53,6 +53,8 @@ class LightningCalls(TrainerCalls):
         owners = module, getattr(trainer, "datamodule", None)
         self.has_transfer_hook = any(hooks.defines(owner, *_TRANSFER_HOOKS) for owner in owners)
         self.has_start_hook = hooks.defines(module, "on_train_batch_start")
+        self.before_start: list[Callable[[Any, int], None]] = []
+        """Callbacks' hooks that run for each worker."""
         self.has_end_hook = hooks.defines(module, "on_train_batch_end")
         self.keeps_gradients = not self.automatic or self.has_end_hook or hooks.defines(module, "optimizer_zero_grad")
         self.autocasts = isinstance(self._plugin, plugins.MixedPrecision)
@@ -64,6 +66,8 @@ class LightningCalls(TrainerCalls):
         return False
 
     def start_batch(self, batch: Any, index: int) -> bool:
+        for hook in self.before_start:
+            hook(batch, index)
         return hooks.call_module(self._trainer, "on_train_batch_start", batch, index) != -1
 
     def end_batch(self, outputs: Any, batch: Any, index: int) -> None:

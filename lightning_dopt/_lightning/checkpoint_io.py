@@ -8,8 +8,8 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchChec
 from typing_extensions import override
 
 from lightning_dopt._engine.checkpoint import files
+from lightning_dopt._engine.checkpoint.files import Disk
 from lightning_dopt._engine.checkpoint.format import unreadable
-from lightning_dopt._engine.checkpoint.local import Disk
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

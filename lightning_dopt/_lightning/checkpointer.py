@@ -12,10 +12,11 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_dopt._engine.checkpoint import files, local
+from lightning_dopt._engine.checkpoint import beside, files, local
 from lightning_dopt._engine.checkpoint import format as _format
 from lightning_dopt._engine.checkpoint.resume import Resume
 from lightning_dopt._engine.checkpoint.saving import Saved
+from lightning_dopt._engine.checkpoint.undeclared import give_to_parent
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._lightning import hooks
@@ -42,6 +43,8 @@ class Checkpointer:
         self._folders = Folders()
         self._written: dict[str, tuple[str, bool]] = {}
         """For each local checkpoint, this process's file of workers, and whether it wrote the checkpoint itself."""
+        self._samples: dict[str, str] = {}
+        """For each checkpoint, the file of samples that this process has written beside it."""
         self.begin_call()
         self.forget_fit()
 
@@ -71,11 +74,15 @@ class Checkpointer:
         assert self._strategy.lightning_module is not None
         return self._strategy.lightning_module.trainer
 
+    def give_to_rule(self, header: dict[str, Any]) -> None:
+        """In a parent: what the rule has changed about itself in the children."""
+        give_to_parent(self._rule, header["undeclared"])
+
     def note_folders(self) -> None:
         if self.is_spread:
             self._folders.note(self._trainer, self.transport())
 
-    def _disk(self, *args: Any, **kwargs: Any) -> local.Disk:
+    def _disk(self, *args: Any, **kwargs: Any) -> files.Disk:
         """With the arguments of ``load_checkpoint``."""
         strategy = self._strategy
         return disk_of(
@@ -141,21 +148,40 @@ class Checkpointer:
             self._save_locally(checkpoint, path, storage_options)
         elif self._strategy.is_global_zero and (objection := self._objection(path)):
             rank_zero_warn(f"{path} {objection}")
+        elif self._strategy.is_global_zero and beside.has_any(checkpoint):
+            self._clear_folder(path)
+            self._save_with_samples(checkpoint, path, storage_options)
         elif self._strategy.is_global_zero:
             self._clear_folder(path)
             DDPStrategy.save_checkpoint(self._strategy, checkpoint, filepath, storage_options)
 
+    def _disk_with(self, storage_options: Any) -> files.Disk:
+        disk = self._disk()
+        if storage_options is None:
+            return disk
+        return replace(disk, save=partial(disk.save, storage_options=storage_options))  # type: ignore[call-arg]
+
+    def _save_with_samples(self, checkpoint: dict[str, Any], path: str, storage_options: Any) -> None:
+        stamp = beside.new_stamp()
+        beside.save(checkpoint, path, stamp, self._disk_with(storage_options))
+        self._remove_own_samples(path)
+        self._samples[path] = beside.path_of(path, stamp)
+
+    def _remove_own_samples(self, path: str) -> None:
+        """A plugin of the user's may keep them where no listing finds them."""
+        if path in self._samples and not self._disk().is_plain:
+            with suppress(FileNotFoundError):
+                self._disk().remove(self._samples.pop(path))
+
     def _save_locally(self, checkpoint: dict[str, Any], path: str, storage_options: Any) -> None:
         transport = self.transport()
-        disk = self._disk()
+        disk = self._disk_with(storage_options)
         self._clear_folder(path)
         lone = "was not written, because the run was interrupted or a process was lost. Earlier ones are unchanged."
         objections = transport.from_all(lone if transport.isolated else self._objection(path))
         if objection := next(filter(None, objections), None):
             rank_zero_warn(f"{path} {objection}")
             return
-        if storage_options is not None:
-            disk = replace(disk, save=partial(disk.save, storage_options=storage_options))  # type: ignore[call-arg]
         before = self._written.get(path)
         self._written[path] = local.save(checkpoint, path, transport, disk)
         if before is not None and not disk.is_plain:
@@ -186,3 +212,5 @@ class Checkpointer:
             DDPStrategy.remove_checkpoint(self._strategy, filepath)
         if self.is_local or self._strategy.is_global_zero:
             files.empty_folder(path + _format.WORKERS)
+            self._remove_own_samples(path)
+            beside.remove(path)

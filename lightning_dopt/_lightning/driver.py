@@ -1,20 +1,17 @@
 """One run of the fit loop: the engine's ``Run``, and what Lightning's loop does around each of its batches."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_dopt import _seeds
-from lightning_dopt._changes import Watch
 from lightning_dopt._engine.comm.transport import is_network_error
 from lightning_dopt._engine.data.plans import Row
 from lightning_dopt._engine.position import Position
@@ -24,6 +21,7 @@ from lightning_dopt._engine.step import EndEpoch
 from lightning_dopt._engine.turns import Turn
 from lightning_dopt._engine.workers.budget import Budget
 from lightning_dopt._lightning import hooks, stock_callbacks
+from lightning_dopt._lightning.batch_callbacks import BatchCallbacks
 from lightning_dopt._lightning.calls import calls_for
 from lightning_dopt._lightning.loaders import loaders_of
 from lightning_dopt._lightning.logs import Logs
@@ -50,6 +48,7 @@ class Driver:
         position: Position,
         saved: dict[str, Any] | None,
         is_trial: bool,
+        unwatched_on_rule: Collection[str],
     ) -> None:
         callbacks = hooks.callbacks_of(trainer)
         self._trainer = trainer
@@ -64,6 +63,7 @@ class Driver:
             on_exchange=partial(hooks.call_our_hook, trainer) if sees_exchanges else None,
             on_consensus=partial(hooks.call_our_hook, trainer, "on_consensus") if sees_consensus else None,
             unwatched=_UNWATCHED,
+            unwatched_on_rule=unwatched_on_rule,
             outsiders=[trainer, trainer.strategy, trainer.precision_plugin, *trainer.loggers, *callbacks],
         )
         self.run = Run(rule, self._calls, surroundings, setting, position, saved)
@@ -71,7 +71,7 @@ class Driver:
         self.profile = trainer.profiler.profile  # type: ignore[attr-defined]
         self._validates = False
         self._is_validation_due = self._loop._should_check_val_fx
-        self._suspects = [c for c in callbacks if hooks.defines(c, "on_train_batch_start", "on_train_batch_end")]
+        self.batch_callbacks = BatchCallbacks(trainer, self.run, self._calls, self.logs)
         # A callback may be on one process only, and showing the consensus is a collective.
         names = [n for n in _EPOCH_HOOKS if any(hooks.defines(o, n) for o in (trainer.lightning_module, *callbacks))]
         self._watched = {name for theirs in setting.transport.from_all(names) for name in theirs}
@@ -106,6 +106,8 @@ class Driver:
             self.stopper = Stopper(self._trainer, run.setting.rendezvous)
             stack.callback(self.stopper.close)
             stack.callback(run.feed.close)
+            self.batch_callbacks.open()
+            stack.callback(self.batch_callbacks.close)
             try:
                 try:
                     yield
@@ -134,6 +136,10 @@ class Driver:
         with run.view.display.noting_assignments() if run.view.display else nullcontext():
             yield
 
+    def monitoring(self) -> AbstractContextManager[None]:
+        """Around what judges the latest step."""
+        return patched(*stock_callbacks.not_monitoring(self._trainer)) if self.run.position.is_idle else nullcontext()
+
     @contextmanager
     def around_batch(self, row: Row, is_last: bool) -> Iterator[tuple[list[Turn], bool]]:
         """What Lightning's epoch loop does before and after it trains on a batch, in the same order.
@@ -150,7 +156,7 @@ class Driver:
         first = turns[0]
         progress.increment_ready()
         connector.on_batch_start(first.batch)
-        self._call_watching("on_train_batch_start", first.batch, first.index)
+        self.batch_callbacks.call("on_train_batch_start", turns)
         progress.increment_started()
 
         ends_step = is_last or (first.index + 1) % self._trainer.accumulate_grad_batches == 0
@@ -172,7 +178,8 @@ class Driver:
 
         if ends_step and connector.should_update_logs:
             run.health.check()
-        self._call_watching("on_train_batch_end", first.output, first.batch, first.index)
+        with self.monitoring():
+            self.batch_callbacks.call("on_train_batch_end", turns)
         connector.on_batch_end()
         progress.increment_completed()
         connector.update_train_step_metrics()
@@ -190,8 +197,10 @@ class Driver:
             if getattr(self._trainer, "_val_check_time_interval", None) is not None:
                 self._validates = self.run.transport.from_first(self._validates)
             position.stage = "validated"
-        with self.showing("on_validation_start", always=True) if self._validates else nullcontext():
+        with self.showing("on_validation_start", always=True) if self._validates else nullcontext(), self.monitoring():
             self._loop.on_advance_end(fetcher)
+            if self._validates:
+                self.run.view.undo_rounding()
         position.stage = "ready"
         self.stopper.gate()
 
@@ -219,20 +228,3 @@ class Driver:
                 scheduler.load_state_dict(state)
                 for group, rate in zip(groups, rates, strict=True):
                     group["lr"] = rate
-
-    def _call_watching(self, hook: str, *arguments: Any) -> None:
-        """A callback's batch hooks see one worker, so a write of theirs would depend on the layout."""
-        module = self.run.module
-        weights = module.weights
-        watch = None
-        if self._suspects and self.run.training.size > 1:
-            watch = Watch(weights.named, by_value=module.searching > 0)
-        call._call_callback_hooks(self._trainer, hook, *arguments)
-        is_undisturbed = weights is module.weights and self.run.view.display is None
-        if watch is not None and is_undisturbed and watch.written():
-            names = ", ".join(type(callback).__name__ for callback in self._suspects)
-            self._suspects = []
-            rank_zero_warn(
-                f"A callback ({names}) wrote to the weights in a batch hook. That reaches only the first worker of"
-                " each process. Write in the module's `on_train_batch_end`, which runs for every worker."
-            )

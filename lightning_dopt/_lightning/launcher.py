@@ -18,6 +18,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
+from lightning_dopt._carried import Carried, carried_by
 from lightning_dopt._engine.checkpoint import saving
 from lightning_dopt._engine.comm import states
 from lightning_dopt._lightning import hooks
@@ -25,10 +26,11 @@ from lightning_dopt._lightning.counters import position_of, set_counters
 from lightning_dopt._lightning.parts import parts_of
 
 
-def _in_child(function: Callable[..., Any], trainer: pl.Trainer, *args: Any, **kwargs: Any) -> Any:
+def _in_child(function: Callable[..., Any], trainer: pl.Trainer, carried: Carried, *args: Any, **kwargs: Any) -> Any:
     launcher = trainer.strategy.launcher
     assert isinstance(launcher, Launcher)
     result = None
+    carried_by(trainer.lightning_module).update(carried)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if launcher._start_method == "fork":
         torch.set_num_threads(1)  # OpenMP hangs in a forked child if the parent has used its threads
@@ -66,7 +68,8 @@ class Launcher(_MultiProcessingLauncher):
         self._already_fit = self.terminated = False
         checkpointer.may_save = False
         with self._passing_on_sigterm():
-            result = super().launch(partial(_in_child, function, trainer), *args, trainer=trainer, **kwargs)
+            in_child = partial(_in_child, function, trainer, carried_by(trainer.lightning_module))
+            result = super().launch(in_child, *args, trainer=trainer, **kwargs)
         if self.terminated:
             raise SIGTERMException
         checkpointer.may_save = True
@@ -99,7 +102,8 @@ class Launcher(_MultiProcessingLauncher):
                     del rest[key]
             # A file, because the parent reads its pipe only after this process has ended.
             with tempfile.NamedTemporaryFile(suffix=".ckpt", delete=False) as file:
-                torch.save((*self.gathered, rest, trainer.fit_loop.state_dict()), file)
+                carried = carried_by(trainer.lightning_module)
+                torch.save((*self.gathered, rest, trainer.fit_loop.state_dict(), carried), file)
             extra["run"] = file.name
         return extra
 
@@ -109,7 +113,10 @@ class Launcher(_MultiProcessingLauncher):
         self.terminated = extra["terminated"]
         if "run" in extra:
             checkpointer = parts_of(trainer).checkpointer
-            header, records, checkpointer.from_children, loops = torch.load(extra["run"], "cpu", weights_only=False)
+            header, records, rest, loops, carried = torch.load(extra["run"], "cpu", weights_only=False)
+            checkpointer.from_children = rest
+            checkpointer.give_to_rule(header)
+            carried_by(trainer.lightning_module).update(carried)
             with suppress(OSError):
                 os.remove(extra["run"])
             checkpointer.saved = saving.Saved(header, list(records.items()))

@@ -1,5 +1,6 @@
 """``self.log`` from many workers, as one value per step."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,9 +14,18 @@ from torch import Tensor
 
 from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.turns import Turn, Turns
+from lightning_dopt._lightning import hooks
 from lightning_dopt._patching import Patch
 
 _REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
+
+
+def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
+    return value
+
+
+_SYNCED = {"sync_dist": True, "sync_dist_fn": _as_it_is}
+"""For a value that covers all processes already. Without `sync_dist`, Lightning would advise it."""
 
 
 @dataclass
@@ -68,6 +78,7 @@ class Logs:
         self._results: Any = trainer.fit_loop.epoch_loop._results
         self._entries: dict[tuple[str, str], _Entry] = {}
         self._synced = False
+        self._has_dropped = False
         self._is_recording = False
         self._log = self._results.log
         self.is_handing_over = False
@@ -102,22 +113,24 @@ class Logs:
             entry.latest.update(zip([turn.key if turn else () for turn in turns], values, strict=True))
 
     @contextmanager
-    def recording(self, everywhere: bool = False) -> Iterator[None]:
-        """With ``everywhere``, all processes log the values of all workers."""
+    def recording(self, everywhere: bool = False, agrees: bool = True) -> Iterator[None]:
+        """With ``everywhere``, all processes log the values of all workers. Unless it ``agrees``, one may be alone."""
         self._entries = {}
-        self._recordings = self._recordings + 1
+        self._recordings += agrees
         self._is_recording = True
         try:
             yield
         finally:
             self._is_recording = False
+        if self._turns.drops_logs:
+            self._drop()
         entries = self._entries
         synced = {key: e for key, e in entries.items() if e.options["sync_dist"] and e.options["on_step"]}
         synced = {key: e for key, e in synced.items() if not e.is_metric and not e.options["rank_zero_only"]}
         if self._transport.size > 1 and everywhere:
             entries = self._merge(self._transport.from_all(_portable(entries)))
             synced = {}
-        elif self._transport.size > 1 and (synced or self._synced or self._turns.skipped):
+        elif self._transport.size > 1 and agrees and (synced or self._synced or self._turns.skipped):
             synced = self._with_others(synced)
         self.is_handing_over = True
         try:
@@ -127,6 +140,21 @@ class Logs:
         finally:
             self.is_handing_over = False
         self._entries = {}
+
+    def _drop(self) -> None:
+        names = set().union(*self._transport.from_all({name for _, name in self._entries} | self._turns.dropped))
+        self._entries = {}
+        trainer = self._trainer
+        watchers = [*hooks.callbacks_of(trainer), *trainer.lr_scheduler_configs]
+        why = f"{type(trainer.strategy).__name__} drops what training steps log or collect, which is private"
+        for watcher in watchers:
+            monitor = getattr(watcher, "monitor", None)
+            if isinstance(monitor, str) and names & {monitor, re.sub("_(step|epoch)$", "", monitor)}:
+                who = type(getattr(watcher, "scheduler", watcher)).__name__
+                raise ValueError(f"{who} monitors {monitor!r}, but {why}. Monitor a value from validation.")
+        if names and not self._has_dropped:
+            self._has_dropped = True
+            rank_zero_warn(f"{why}. It has dropped {', '.join(sorted(names))}. Log in `validation_step` instead.")
 
     def _with_others(self, synced: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
         """Through the key-value store. A process that skipped its step can't know whether a collective is due."""
@@ -177,6 +205,6 @@ class Logs:
                 value = _stack(value * (count / size) for value, count in entry.weighted).sum()
             else:
                 value = reduction(_stack(value for value, _ in entry.weighted))
-        self._log(fx, name, value, batch_size=size, **options | ({} if sync else {"sync_dist": False}))
+        self._log(fx, name, value, batch_size=size, **options | ({} if sync else _SYNCED))
         if options["on_step"] and step is not None and step is not value:
             self._results[f"{fx}.{name}"]._forward_cache = step

@@ -31,7 +31,7 @@ class FitLoop(_FitLoop):
                 position = driver.run.position
                 if position.stage == "closed":
                     # The checkpoint was saved before the plateau schedulers of its epoch.
-                    with patched((self.epoch_progress.current, "completed", position.epoch)):
+                    with patched((self.epoch_progress.current, "completed", position.epoch)), driver.monitoring():
                         self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
                     driver.run.next_epoch()
                 super().run()
@@ -113,7 +113,7 @@ class FitLoop(_FitLoop):
             run.position.stage = "closed"
         else:
             run.view.ignore_further_edits()
-        with self._driver.showing("on_train_epoch_end"):
+        with self._driver.showing("on_train_epoch_end"), self._driver.monitoring():
             super().on_advance_end()
         if is_complete:
             run.next_epoch()

@@ -1,7 +1,7 @@
 """Validation runs in mid-fit that callbacks and loggers don't see: of the consensus, and of each worker."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from lightning_dopt import _seeds
 from lightning_dopt._engine.data.matching import Matcher, unsplit
-from lightning_dopt._engine.module.sandbox import with_worker_weights
+from lightning_dopt._engine.module.sandbox import keeping_settings, with_worker_weights
 from lightning_dopt._engine.run import Run
 from lightning_dopt._patching import Patch, nothing, patched
 from lightning_dopt._seeds import Stream
@@ -32,6 +32,7 @@ def _unseen(trainer: pl.Trainer) -> Iterator[None]:
         (trainer, "callbacks", bars),
         *((bar, hook, nothing) for bar in bars for hook in vars(pl.Callback) if hook.startswith("on_validation")),
         (loop, "_has_run", loop._has_run),
+        (trainer, "should_stop", trainer.should_stop),
     ]
     hidden += [(connector, name, {}) for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")]
     with patched(*hidden, (connector, "_first_loop_iter", None)), _seeds.preserved(trainer.strategy.root_device):
@@ -45,11 +46,11 @@ def _unseen(trainer: pl.Trainer) -> Iterator[None]:
             trainer.loggers = loggers
 
 
-def validate_now(trainer: pl.Trainer) -> list[dict[str, Any]]:
+def validate_now(trainer: pl.Trainer, run: Run | None) -> list[dict[str, Any]]:
     """Returns what each loader logged."""
     if not trainer.enable_validation:
         return []
-    with _unseen(trainer):
+    with _unseen(trainer), nullcontext() if run is None else keeping_settings(run.module):
         return trainer.fit_loop.epoch_loop.val_loop.run()
 
 
@@ -97,7 +98,10 @@ def validate_workers(trainer: pl.Trainer, run: Run, matched: bool) -> dict[str, 
                 scores[worker] = common
                 continue
             own = apply_to_collection(loaders, DataLoader, matcher.share, worker) if matcher else loaders
-            with with_worker_weights(run.module, run.roster.defaults() | entries, attributes):
+            with (
+                with_worker_weights(run.module, run.roster.defaults() | entries, attributes),
+                keeping_settings(run.module),
+            ):
                 scores[worker] = _validate_alone(trainer, own, seed)
             common = scores[worker] if is_common else common
     everyones = {worker: own for theirs in run.transport.from_all(scores) for worker, own in theirs.items()}

@@ -1,8 +1,9 @@
 """One call of ``fit``: agreeing on the run, and its life. The Tuner has several runs in one."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -32,10 +33,10 @@ from lightning_dopt._lightning import hooks, stock_callbacks
 from lightning_dopt._lightning.checkpointer import Checkpointer
 from lightning_dopt._lightning.counters import position_of, set_counters
 from lightning_dopt._lightning.driver import Driver
-from lightning_dopt._lightning.hook_watch import HookWatch
 from lightning_dopt._lightning.loaders import WorkerLoader, give_loaders_back, training_loaders
 from lightning_dopt._lightning.loop_state import add_loop_state, restore_loop_state
 from lightning_dopt._lightning.pace import pace_of
+from lightning_dopt._lightning.ranks import Ranks
 from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._patching import patched
 from lightning_dopt._seeds import derive
@@ -60,25 +61,33 @@ def not_dealt_yet() -> RuntimeError:
 
 
 class Session:
-    """``equip`` is called with each run, before the rule starts.
+    """``equip`` is called with each run, before the rule starts. ``own_attributes`` are Lightning's on the rule.
 
     Attributes:
         setting: None until the processes have agreed.
+        ranks: None once the fit is over.
         driver: None but while the fit loop runs.
         made_in_start: The rule's attributes that last only as long as the run.
     """
 
     def __init__(
-        self, rule: Rule, trainer: pl.Trainer, checkpointer: Checkpointer, equip: Callable[[Run], None]
+        self,
+        rule: Rule,
+        trainer: pl.Trainer,
+        checkpointer: Checkpointer,
+        equip: Callable[[Run], None],
+        own_attributes: Collection[str],
     ) -> None:
         self._rule = rule
         self._trainer = trainer
         self._checkpointer = checkpointer
         self._equip = equip
         self._pace = pace_of(rule, trainer)
-        self._hook_watch: HookWatch | None = HookWatch(trainer)
+        self._own_attributes = own_attributes
+        self._processes = trainer.num_devices * trainer.num_nodes
+        self.ranks: Ranks | None = Ranks(trainer, self._processes, self._workers, self._worker_in_turn)
         self._until_teardown = ExitStack()
-        self._until_teardown.callback(self._hook_watch.close)
+        self._until_teardown.callback(self.ranks.close)
         self._callbacks = hooks.callbacks_of(trainer)
         self._loaders_dealt = 0
         self.setting: Setting | None = None
@@ -91,10 +100,12 @@ class Session:
 
     # Setting up
 
-    def note_reading_of_world_size(self, processes: int) -> None:
-        workers = self.setting.layout.workers if self.setting else self._rule.workers or processes
-        if self._hook_watch is not None and workers != processes:
-            self._hook_watch.warn_of_world_size(processes, workers)
+    def _workers(self) -> int:
+        return self.setting.layout.workers if self.setting else self._rule.workers or self._processes
+
+    def _worker_in_turn(self) -> int | None:
+        run = self.run
+        return None if run is None or run.turns.current is None else run.step.current_worker
 
     def agree(self, transport: Transport, synchronises_batch_norm: bool) -> Setting:
         """Settle the modes, workers, groups and seeds, the same on all processes."""
@@ -115,6 +126,8 @@ class Session:
         seed = saved.get("seed", int(global_seed or torch.initial_seed())) if rule.seed is None else rule.seed
         seed, sampler_seed = transport.from_first((seed, saved.get("sampler_seed", int(global_seed or 0))))
         self.setting = Setting(modes, layout, transport, Rendezvous(transport), seed, sampler_seed)
+        assert self.ranks is not None
+        self.ranks.end_setup()
         return self.setting
 
     def _check_trainer(self, modes: Modes, layout: Layout, synchronises_batch_norm: bool) -> None:
@@ -156,7 +169,9 @@ class Session:
         assert self.setting is not None
         trainer = self._trainer
         optimizers = trainer.optimizers
-        self.setting.fresh_states = {o: copy_state(o.state) for o in with_inner(optimizers, torch.optim.Optimizer)}
+        everything = with_inner(optimizers, torch.optim.Optimizer)
+        preflight.check_optimizers(everything)
+        self.setting.fresh_states = {each: copy_state(each.state) for each in everything}
         self.claim_memory()
         if trainer.lr_scheduler_configs and not trainer.lightning_module.automatic_optimization:
             preflight.check_schedulers_stepped_by_hand(optimizers, self.setting.layout)
@@ -181,7 +196,9 @@ class Session:
     def loading_data(self) -> Iterator[None]:
         """Around Lightning's asking for the training loaders, each of which it brings to :meth:`worker_loader`."""
         self._loaders_dealt = 0
-        with self._pace.loading_data():
+        source = self._trainer.fit_loop._data_source
+        make = partial(self.ranks.training_loaders, source.dataloader) if self.ranks else source.dataloader
+        with self._pace.loading_data(), patched((source, "dataloader", make)):
             yield
         if not self._loaders_dealt:
             return
@@ -217,7 +234,8 @@ class Session:
 
     def shield(self, loader: object) -> None:
         if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, Shielded):
-            _auto_add_worker_init_fn(loader, self._trainer.global_rank)  # Lightning seeds only a loader that has none
+            assert self.setting is not None
+            _auto_add_worker_init_fn(loader, self.setting.layout.rank)  # Lightning seeds only a loader that has none
             self._until_teardown.enter_context(shielded(loader))
 
     # A run
@@ -258,7 +276,17 @@ class Session:
             yield None
             return
         is_trial = hooks.callbacks_of(trainer) is not self._callbacks  # the Tuner takes the callbacks away
-        driver = Driver(self._rule, trainer, setting, self._pace, self.claim_memory(), position, saved, is_trial)
+        driver = Driver(
+            self._rule,
+            trainer,
+            setting,
+            self._pace,
+            self.claim_memory(),
+            position,
+            saved,
+            is_trial,
+            self._own_attributes,
+        )
         self.driver = driver
         has_begun = False
         try:
@@ -288,7 +316,7 @@ class Session:
             resume.warn_of_losses(run.rule, run.setting.modes.schedule, dropped, run.transport)
             restore_loop_state(self._trainer, run, for_workers)
             saving.restore_edits(run, for_workers)
-        saving.begin_companions(run, resume.saved if resume else None)
+        saving.begin_companions(run, resume.of_companions(run.companions, run.transport) if resume else {})
 
     def _release(self, run: Run, has_begun: bool) -> None:
         """Keep only what a later ``save_checkpoint`` needs, on the host."""
@@ -305,6 +333,8 @@ class Session:
             run.close()
 
     def require_all_to_save(self) -> None:
+        if self.driver is not None:
+            self.driver.batch_callbacks.note_collective()
         if self.setting is not None and (absent := self.setting.rendezvous.absent("`save_checkpoint`")):
             raise RuntimeError(
                 f"All processes must call `save_checkpoint`, since each holds some of the workers, and process"
@@ -319,6 +349,6 @@ class Session:
 
     def close(self) -> None:
         """The setting stays, for a save after the fit."""
-        self._hook_watch = None
+        self.ranks = None
         self._until_teardown.close()
         give_loaders_back(self._trainer)

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.run import Run
 from lightning_dopt._lightning import hooks
-from lightning_dopt._patching import Patch, patched
+from lightning_dopt._patching import Patch, nothing, patched
 
 
 def _by_first_process(trainer: pl.Trainer, transport: Transport, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -111,6 +111,24 @@ def patches(trainer: pl.Trainer, run: Run, link_checkpoint: Callable[[str, str],
             agreed.append((callback, "_run_early_stopping_check"))
     if run.transport.size > 1:
         changes += [(o, name, _by_first_process(trainer, run.transport, getattr(o, name))) for o, name in agreed]
+    return changes
+
+
+def not_monitoring(trainer: pl.Trainer) -> list[Patch]:
+    """For a step in which nobody has trained. It has logged nothing, and must not use up anybody's patience."""
+    loop = trainer.fit_loop.epoch_loop
+    update = loop.update_lr_schedulers
+
+    def update_schedulers(interval: str, update_plateau_schedulers: bool) -> None:
+        if not update_plateau_schedulers:
+            update(interval, update_plateau_schedulers)
+
+    changes: list[Patch] = [(loop, "update_lr_schedulers", update_schedulers)]
+    for callback in hooks.callbacks_of(trainer):
+        if isinstance(callback, EarlyStopping):
+            changes.append((callback, "_run_early_stopping_check", nothing))
+        elif isinstance(callback, ModelCheckpoint) and callback.monitor is not None:
+            changes.append((callback, "_save_topk_checkpoint", nothing))
     return changes
 
 

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.distributed import ReduceOp
 from typing_extensions import override
 
 from lightning_dopt._engine import preflight
@@ -28,6 +29,7 @@ from lightning_dopt._lightning.connectors import CheckpointConnector, DataConnec
 from lightning_dopt._lightning.driver import Driver
 from lightning_dopt._lightning.launcher import Launcher
 from lightning_dopt._lightning.loops import FitLoop
+from lightning_dopt._lightning.ranks import Ranks
 from lightning_dopt._lightning.session import Session
 from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._patching import patched
@@ -52,6 +54,7 @@ class Adapter(Rule, DDPStrategy):
         self, start_method: Any, timeout: timedelta, process_group_backend: str | None, cluster_environment: Any
     ) -> None:
         interactive = hasattr(sys, "ps1") or sys.flags.interactive
+        given = set(vars(self))
         self._patience = timeout
         super().__init__(
             start_method=start_method or ("fork" if interactive else "popen"),
@@ -61,6 +64,7 @@ class Adapter(Rule, DDPStrategy):
         )
         self._given = process_group_backend, cluster_environment
         self.checkpointer = Checkpointer(self, self, self._transport)
+        self._own_attributes = frozenset(vars(self).keys() - given)
 
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
         """Called once the optimizers exist, to refuse what can't work. ``workers`` counts those of all processes."""
@@ -179,7 +183,7 @@ class Adapter(Rule, DDPStrategy):
         trainer = self.lightning_module.trainer
         self._prepare(trainer)
         if trainer.state.fn == "fit":
-            self.fit_session = Session(self, trainer, self.checkpointer, self._equip)
+            self.fit_session = Session(self, trainer, self.checkpointer, self._equip, self._own_attributes)
         super().setup_environment()
         self.checkpointer.note_folders()
 
@@ -245,16 +249,33 @@ class Adapter(Rule, DDPStrategy):
         if self.fit_session is not None and self.fit_session.setting is not None:
             return self.fit_session.setting.transport
         joined = self._processes > 1 and torch.distributed.is_initialized()
-        rank, size = (self.global_rank, self._processes) if joined else (0, 1)
+        rank, size = (super().global_rank, self._processes) if joined else (0, 1)
         return Transport(rank, size, self.root_device, self._patience)
+
+    @property
+    def _ranks(self) -> Ranks | None:
+        return None if self.fit_session is None else self.fit_session.ranks
 
     @property
     @override
     def world_size(self) -> int:
         size = super().world_size
-        if self.fit_session is not None:
-            self.fit_session.note_reading_of_world_size(size)
-        return size
+        return size if self._ranks is None or size != self._processes else self._ranks.world_size()
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        return super().global_rank if self._ranks is None else self._ranks.global_rank(super().global_rank)
+
+    @property
+    @override
+    def is_global_zero(self) -> bool:
+        return super().global_rank == 0
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        count = self.reduce(torch.tensor(int(decision), device=self.root_device), reduce_op=ReduceOp.SUM)
+        return bool(count == self._processes if all else count)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -272,7 +293,11 @@ class Adapter(Rule, DDPStrategy):
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         driver = self._driver
-        if (driver is not None and driver.logs.is_handing_over) or (transport := self._transport()).alone():
+        if driver is not None and driver.logs.is_handing_over:
+            return tensor
+        if self._ranks is not None and reduce_op == "sum":
+            self._ranks.note_gathering("reduce")
+        if (transport := self._transport()).alone():
             return tensor
         if driver is not None:
             driver.refuse_in_turn("reduce")
@@ -283,6 +308,8 @@ class Adapter(Rule, DDPStrategy):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._driver is not None:
             self._driver.refuse_in_turn("all_gather")
+        if self._ranks is not None:
+            self._ranks.note_gathering("all_gather")
         return tensor if self._transport().alone() else super().all_gather(tensor, group, sync_grads)
 
     @override

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from lightning_dopt import arguments
 from lightning_dopt._engine.federated.federation import Federation
 from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt.vector import Vector
 
 
 class Clients:
@@ -35,6 +38,11 @@ class Clients:
         """The size of a client's shard."""
         return self._federation.source.plan.sizes[client]
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """The sizes of all clients' shards."""
+        return np.asarray(self._federation.source.plan.sizes)
+
     def batches(self, client: int) -> int:
         """The batches of one pass over a client's shard."""
         return self._federation.source.plan.batches_of(client)
@@ -53,6 +61,21 @@ class Clients:
         server.personal = arguments.patterns("personal", personal)
         server.keeps_optimizers = optimizer
         server.weight_of = weight or server.weight_of
+
+    def isolate(self) -> None:
+        """Say in ``start`` that nothing is to leave a client but what the rule adds to an exchange.
+
+        What its steps log, collect or leave in the module is dropped, and its place in its data does not tell whether
+        it has trained before. Shards that overlap are refused.
+        """
+        self._federation.isolate()
+
+    def total(self, state: str, share: Callable[[int], float]) -> Vector:
+        """Σ ``share(k)`` · client k's ``world.per_worker`` state of that name, over the clients that have trained.
+
+        All processes must call it, outside :meth:`train`.
+        """
+        return self._federation.total(state, share)
 
     def train(self) -> Iterator[Worker]:
         """Train this process's part of the cohort, and yield each client when it has finished.

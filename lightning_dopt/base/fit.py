@@ -81,7 +81,7 @@ class Fit:
     def validate(self) -> list[dict[str, Any]]:
         """Validate the consensus now, unseen by callbacks and loggers. Returns what was logged for each loader."""
         with self.consensus():
-            return validate_now(self._trainer)
+            return validate_now(self._trainer, self._run)
 
     def validate_workers(self, matched: bool = False) -> dict[str, list[float]]:
         """As :meth:`validate`, with each worker's own model. Returns each metric's values. All processes must call it.

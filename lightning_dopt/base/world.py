@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dopt import _seeds, arguments, codecs
+from lightning_dopt._carried import carried_by
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.continual import replay
 from lightning_dopt._engine.continual.replay import Replay
@@ -199,6 +200,13 @@ class World:
         """As :meth:`shared_values`, for each worker."""
         return self._rows.add_values(name, defaults, shared=False)
 
+    def module_values(self, name: str, /, **defaults: Any) -> SimpleNamespace:
+        """Values that stay with the module from one ``fit`` to the next, also through forked processes.
+
+        Only its first ``fit`` gives them the ``defaults``. They are not saved, and not put into the module.
+        """
+        return carried_by(self._module.root).setdefault(name, SimpleNamespace(**defaults))
+
     def optimizer(self, name: str, factory: Callable[..., Optimizer] | None, vector: Vector) -> OuterOptimizer:
         """An optimizer for a shared ``vector``, made by ``factory`` from parameters. None is SGD at rate 1."""
         if name in self._optimizers:
@@ -354,6 +362,8 @@ class World:
         """
         self._training.require_all("exact mean")
         schema = self._rows.weights
+        for vector in vectors:
+            self._rows.require_weights(vector, "`exact_mean`")
         flat = [in_layout(vector, schema) for vector in vectors]
         return self._roster.mean(flat, [in_layout(origin, schema) for origin in origins])
 
@@ -431,7 +441,7 @@ class World:
         keys = (key,) if worker is None else (key, self._position.batches, worker.index)
         module = self._module
         activating = nullcontext() if worker is None else self._roster.activating(worker)
-        with activating, _seeds.preserved(module.device), without_side_effects(self._loop, module):
+        with self._view.in_use(), activating, _seeds.preserved(module.device), without_side_effects(self._loop, module):
             _seeds.seed_globals(_seeds.derive(self._seeds.of(Stream.PROBE), *keys), module.device)
             yield
             if self._view.display is None:

@@ -29,6 +29,7 @@ class GradientProjection(pl.Callback):
         self.margin = arguments.real("margin", margin, "[0, inf)")
         self.replay: Replay | None = None
         self._fitting = False
+        self._log_folder: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"replay": None}
@@ -46,6 +47,7 @@ class GradientProjection(pl.Callback):
             )
         if not pl_module.automatic_optimization:
             raise ValueError("GradientProjection replays `training_step`, so it can't work with manual optimization.")
+        self._log_folder = trainer.log_dir
         self.replay = Fit(trainer).replay(self.memory, each_task=True, advice=TOO_MANY_TASKS)
 
     @override
@@ -75,6 +77,16 @@ class GradientProjection(pl.Callback):
     @override
     def state_dict(self) -> dict[str, Any]:
         return self.replay.state_dict() if self.replay else Replay.state_after_fit(self.memory)
+
+    @override
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A callback is not told the checkpoint's path, so the raw samples go into the log folder."""
+        states = checkpoint.get("callbacks", {})
+        if self.state_key in states:
+            folder = self._log_folder or trainer.default_root_dir
+            states[self.state_key] = Replay.with_samples_in(folder, states[self.state_key], trainer.local_rank == 0)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -13,7 +13,17 @@ from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from packaging.version import Version
+
 import lightning_dopt
+
+_OLDEST = "2.5.3"
+_INSTALLED = importlib.import_module("pytorch_lightning").__version__
+if Version(_INSTALLED) < Version(_OLDEST):  # `lightning` accepts any, so pip leaves an old one
+    raise ImportError(
+        f"lightning_dopt needs pytorch_lightning {_OLDEST} or later, and {_INSTALLED} is installed."
+        " Run `pip install --upgrade pytorch-lightning`."
+    )
 
 _LOADED_AGAIN = ("_lightning", "base", "strategies", "callbacks")
 _RENAMED = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}

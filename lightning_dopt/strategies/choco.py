@@ -65,12 +65,16 @@ class ChocoSGD(WorkerStrategy):
         self._mixing = world.neighbours("mixing", self.topology, copies=self._public)
         self._graph = zlib.crc32(self.topology.matrix(world.size).double().numpy().round(9).tobytes())
         self._pulled_over = world.shared_values("graph", crc=self._graph)
-        self._is_stale = bool(world.fresh_workers)
+
+    @override
+    def after_resume(self) -> None:
+        if self.world.fresh_workers:
+            self._pulled_over.crc = None
 
     @override
     def local_update(self, batch: Batch) -> None:
         if not self._mixing.in_flight:
-            if self._is_stale or self._pulled_over.crc != self._graph:
+            if self._pulled_over.crc != self._graph:
                 self._start_afresh()
             self.world.begin_exchange()
             self._mixing.start([worker.weights for worker in self.world.workers])
@@ -78,7 +82,7 @@ class ChocoSGD(WorkerStrategy):
 
     def _start_afresh(self) -> None:
         """On another graph, or without one worker's copy, the pulls would stay wrong. Equal copies pull nobody."""
-        if not self._is_stale:
+        if self._pulled_over.crc is not None:
             rank_zero_warn(
                 "The `topology` has changed, so ChocoSGD's public copies start again from the workers' mean."
             )
@@ -87,7 +91,6 @@ class ChocoSGD(WorkerStrategy):
             public.copy_(mean)
             pull.zero_()
         self._pulled_over.crc = self._graph
-        self._is_stale = False
 
     @override
     def after_step(self, step: int) -> None:

@@ -1,7 +1,6 @@
 """What the rules that learn tasks in sequence have in common."""
 
 from typing import Annotated, Any
-from weakref import WeakKeyDictionary
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
@@ -12,8 +11,6 @@ from lightning_dopt.base import Replay
 from lightning_dopt.memory import EpisodicMemory
 from lightning_dopt.projection import TOO_MANY_TASKS
 from lightning_dopt.strategies.allreduce import AllReduceSGD
-
-_LAST_MEMORY: WeakKeyDictionary[pl.LightningModule, EpisodicMemory] = WeakKeyDictionary()
 
 
 @declared
@@ -33,6 +30,7 @@ class ContinualStrategy(AllReduceSGD):
 
     def __init__(self, **common: Any) -> None:
         super().__init__(**common)
+        self._was_given_memory = self.memory is not None
         self.memory = self.memory or EpisodicMemory()
 
     @override
@@ -43,18 +41,22 @@ class ContinualStrategy(AllReduceSGD):
                 f"With `epochs_per_task={self.epochs_per_task}` the loader must change with the task. Pass"
                 f" `Trainer(reload_dataloaders_every_n_epochs={self.epochs_per_task})`."
             )
-        assert self.memory is not None
-        earlier = _LAST_MEMORY.get(trainer.lightning_module)
-        _LAST_MEMORY[trainer.lightning_module] = self.memory
-        if earlier is not None and earlier.tasks and not self.memory.tasks and trainer.ckpt_path is None:
-            rank_zero_warn(
-                f"This module has learnt a task already, but this {type(self).__name__} has a new, empty memory, so it"
-                " trains as plain SGD does. Make one `EpisodicMemory`, and pass it as `memory=` for every task."
-            )
+
+    def _require_earlier_tasks(self) -> None:
+        assert self.memory is not None and self.lightning_module is not None
+        last = self.world.module_values("continual", memory=self.memory)
+        if last.memory.tasks and not self.memory.tasks and self.lightning_module.trainer.ckpt_path is None:
+            what = f"This module has learnt a task already, but this {type(self).__name__} has a new, empty memory"
+            way_out = "Make one `EpisodicMemory`, and pass it as `memory=` for every task"
+            if not self._was_given_memory:
+                raise ValueError(f"{what}. {way_out}. To forget the earlier tasks, pass a new one.")
+            rank_zero_warn(f"{what}, so it forgets that task. {way_out} that is to be remembered.")
+        last.memory = self.memory
 
     def declare_replay(self, each_task: bool) -> Replay:
         """Gradients on the memory: one for ``each_task``, or one for a draw from all."""
         assert self.memory is not None
+        self._require_earlier_tasks()
         return self.world.replay(
             self.memory, each_task=each_task, epochs_per_task=self.epochs_per_task, advice=TOO_MANY_TASKS
         )

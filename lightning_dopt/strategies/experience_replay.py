@@ -35,4 +35,4 @@ class ExperienceReplay(ContinualStrategy):
             gradient, [past] = rows
             if self._replay.total is not None:
                 self._replay.total(past)
-            self._replay.replace(gradient.add_(past, alpha=self.weight))
+            self._replay.replace(gradient.add_(past, alpha=self.weight), is_projection=False)

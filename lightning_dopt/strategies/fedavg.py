@@ -108,6 +108,11 @@ class FedAvg(WorkerStrategy):
         return random.choice(size, self.workers_per_round or size, replace=False).tolist()
 
     @override
+    def usual_cohort(self, workers: int) -> int | None:
+        takes_all = self.cohort is None and type(self).draw_cohort is FedAvg.draw_cohort
+        return self.workers_per_round or (workers if takes_all else None)
+
+    @override
     def choose_cohort(self, round: int) -> dict[int, int]:
         world = self.world
         passes = self.local_epochs or 1

@@ -164,7 +164,7 @@ class DiLoCo(LocalSGD):
 
     Args:
         outer_optimizer: A callable from parameters to an optimizer. The default is SGD at rate 0.7 with Nesterov
-            momentum 0.9.
+            momentum 0.9. Under ``TopK``, whose error feedback acts as a momentum, it is plain SGD at rate 1.
 
     Example::
 
@@ -176,7 +176,10 @@ class DiLoCo(LocalSGD):
 
     def __init__(self, **local_sgd: Any) -> None:
         super().__init__(**local_sgd)
-        self.outer_optimizer = self.outer_optimizer or partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
+        if self.outer_optimizer is None and isinstance(self.compression, TopK):
+            self.outer_optimizer = partial(torch.optim.SGD, lr=1.0)
+        elif self.outer_optimizer is None:
+            self.outer_optimizer = partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
 
     @override
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
@@ -184,6 +187,6 @@ class DiLoCo(LocalSGD):
         settings = self.outer_optimizer([torch.nn.Parameter(torch.zeros(2, 2))]).defaults
         if isinstance(self.compression, TopK) and (settings.get("momentum") or settings.get("betas")):
             rank_zero_warn(
-                "DiLoCo trains badly under `TopK`: its error feedback acts as a momentum already, and the outer"
-                ' momentum adds to it. Use `compression="int4"`, or `LocalSGD`, which has no outer momentum.'
+                "An outer momentum trains badly under `TopK`, whose error feedback acts as a momentum already. Leave"
+                ' `outer_optimizer` at its default, or use `compression="int4"`.'
             )

@@ -1,5 +1,6 @@
 """Federated averaging with differential privacy for each client."""
 
+import math
 import secrets
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from lightning_dopt import privacy
-from lightning_dopt.arguments import NotNegative, Positive, declared, one_of, within
+from lightning_dopt.arguments import CountOrZero, NotNegative, Positive, declared, one_of, within
 from lightning_dopt.base import Fit, Mean, Worker
 from lightning_dopt.strategies.fedavg import FedAvg
 
@@ -33,17 +34,19 @@ class PrivateFedAvg(FedAvg):
     Each client joins a round with the chance q. Each update is scaled down to the norm C at most, and
     c ← c + (Σ updates + noise) / (q · ``workers``). It logs ``dopt/epsilon`` if Opacus is installed.
 
-    The bound covers only the server's model. It does not cover logs, checkpoints or callbacks, and it is void if the
-    noise or the cohorts are known. They come from the system's entropy, unless ``seed`` is passed to the strategy.
+    Nothing else leaves a client: what its steps log, collect or leave in the module is dropped. The bound is void if
+    the noise or the cohorts are known, so they come from the system's entropy.
 
     Args:
         clip: C, the greatest norm of a client's update.
         noise_multiplier: The deviation of the Gaussian noise, as a multiple of C.
         sampling_rate: q, the chance that a client joins a round.
         delta: The δ for which ε is given.
+        noise_seed: Makes the noise and the cohorts repeat, and so only as secret as this number.
 
     Attributes:
-        epsilon: The ε that the rounds so far have spent. It is None before the first, and without Opacus.
+        epsilon: The ε that the module's rounds have spent, under any Trainer. It is None before the first round, and
+            without Opacus.
 
     Example::
 
@@ -54,9 +57,11 @@ class PrivateFedAvg(FedAvg):
     noise_multiplier: NotNegative
     sampling_rate: Annotated[float, within("(0, 1]")]
     delta: Annotated[float, within("(0, 1)")] = 1e-5
+    noise_seed: CountOrZero | None = None
     weighting: Annotated[str, one_of("samples", "uniform")] = "uniform"
 
     epsilon: float | None = None
+    seed_arguments = (*FedAvg.seed_arguments, "noise_seed")
 
     def __init__(self, **common: Any) -> None:
         super().__init__(**common)
@@ -83,8 +88,33 @@ class PrivateFedAvg(FedAvg):
     @override
     def start(self) -> None:
         super().start()
-        self._secret = self.broadcast(secrets.randbits(128)) if self.seed is None else self.seed
-        self._spent = self.world.shared_values("privacy", rounds=[])
+        world = self.world
+        assert self.lightning_module is not None
+        world.clients.isolate()
+        self._secret = self.broadcast(secrets.randbits(128) if self.noise_seed is None else self.noise_seed)
+        self._of_module = world.module_values("privacy", rounds=[])
+        # A checkpoint brings its own model, and with it that model's rounds.
+        rounds = self._of_module.rounds if self.lightning_module.trainer.ckpt_path is None else []
+        earlier = max(0, privacy.count(rounds) - world.step)
+        self._spent = world.shared_values("privacy", rounds=rounds, in_earlier_fits=earlier)
+
+    @override
+    def after_resume(self) -> None:
+        self._account()
+
+    def _account(self) -> None:
+        self._of_module.rounds = self._spent.rounds
+        if privacy.has_accountant() and self._spent.rounds:
+            self.epsilon = privacy.epsilon(self._spent.rounds, self.delta)
+
+    def _random(self, purpose: int, round: int) -> np.random.Generator:
+        """torch's generator on the CPU keeps only 32 bits of its seed, which could all be tried."""
+        return np.random.default_rng([purpose, self._spent.in_earlier_fits + round, self._secret])
+
+    @override
+    def usual_cohort(self, workers: int) -> int:
+        mean = self.sampling_rate * workers
+        return min(workers, math.ceil(mean + 2 * math.sqrt(mean)))
 
     @override
     def declare_change(self) -> Mean:
@@ -92,7 +122,7 @@ class PrivateFedAvg(FedAvg):
 
     @override
     def draw_cohort(self, round: int) -> list[int]:
-        chances = np.random.default_rng([_COHORT, round, self._secret]).random(self.world.size)
+        chances = self._random(_COHORT, round).random(self.world.size)
         return np.flatnonzero(chances < self.sampling_rate).tolist()
 
     @override
@@ -114,16 +144,14 @@ class PrivateFedAvg(FedAvg):
         world = self.world
         with world.exchange():
             change = self.change.start().wait()
-            # torch's generator on the CPU keeps only 32 bits of its seed, which could all be tried.
-            random = np.random.default_rng([_NOISE, world.step, self._secret])
+            random = self._random(_NOISE, world.step)
             row = change.flatten()
             noise = change.unflatten(torch.from_numpy(random.standard_normal(len(row))).to(row))
             self.outer.step(change.add_(noise, self.noise_multiplier * self.clip / (self.sampling_rate * world.size)))
-        self._spent.rounds = privacy.with_rounds(
-            self._spent.rounds, self.noise_multiplier, self.sampling_rate, world.step
-        )
-        if privacy.has_accountant() and self.lightning_module is not None:
-            self.epsilon = privacy.epsilon(self._spent.rounds, self.delta)
+        total = self._spent.in_earlier_fits + world.step
+        self._spent.rounds = privacy.with_rounds(self._spent.rounds, self.noise_multiplier, self.sampling_rate, total)
+        self._account()
+        if self.epsilon is not None and self.lightning_module is not None:
             Fit(self.lightning_module.trainer).log({"dopt/epsilon": self.epsilon})
 
     @override
@@ -132,7 +160,9 @@ class PrivateFedAvg(FedAvg):
 
     @override
     def describe(self) -> list[str]:
-        source = "the system's entropy" if self.seed is None else "`seed`, so they are only as secret as that"
+        source = (
+            "the system's entropy" if self.noise_seed is None else "`noise_seed`, so they are only as secret as that"
+        )
         return [
             f"a round: {self.sampling_rate * self.world.size:,.1f} clients on average",
             f"noise and cohorts: from {source}",

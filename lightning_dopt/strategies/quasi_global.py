@@ -1,19 +1,31 @@
 """Gossip with quasi-global momentum."""
 
+from contextlib import nullcontext
+from typing import Any
+
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt.base import Batch
+from lightning_dopt.base import Batch, Gradients, Worker
 from lightning_dopt.strategies.graph import GraphStrategy
+
+_Settings = dict[int, tuple[float, float]]
+"""By the ``id`` of each of the optimizer's groups, its rate and its momentum."""
+
+
+def _settings_of(optimizer: Optimizer) -> _Settings:
+    return {id(group): (float(group["lr"]), group["momentum"]) for group in optimizer.param_groups}
 
 
 class QuasiGlobalSGD(GraphStrategy):
     """Gossip whose momentum follows where the weights went, neighbours included (Lin et al. 2021).
 
-    The module's optimizer must be SGD with momentum β, at a rate η. Each worker keeps m̂, which is zero at first. Its
-    momentum buffer is set to m̂, it steps, all workers mix, and m̂ ← βm̂ + (1 − β)(x before − x after) / η. The mixing
-    follows the step, so nothing hides it.
+    The module's optimizer must be SGD with momentum β. Each worker keeps m̂, which is zero at first. Its momentum
+    buffer is set to m̂, it steps at some rate η, all workers mix, and m̂ ← βm̂ + (1 − β)(x before − x after) / η. The
+    mixing follows the step, so nothing hides it.
 
     Example::
 
@@ -41,12 +53,26 @@ class QuasiGlobalSGD(GraphStrategy):
         self._mixing = self.mixing_of_weights()
         self._momenta = self.world.per_worker("momentum", like="zeros")
         self._before = self.world.per_worker("before")
+        self._settings = dict[int, _Settings]()
 
     @override
     def local_update(self, batch: Batch) -> None:
         if batch.ends_step:
             self._set_momentum_buffers()
-        batch.train()
+        # Hooks may still change the rate after `adjust_gradients`. Watching the step itself rules out a batched one.
+        is_watched = not self.vectorize or self.world.gradient_hooks or self._clips_by_hand()
+        with self.optimizers[0].register_step_post_hook(self._note_settings) if is_watched else nullcontext():
+            batch.train()
+
+    def _clips_by_hand(self) -> bool:
+        return is_overridden("configure_gradient_clipping", self.lightning_module)
+
+    @override
+    def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
+        self._settings[worker.index] = _settings_of(gradients.optimizer)
+
+    def _note_settings(self, optimizer: Optimizer, *_: Any) -> None:
+        self._settings[next(reversed(self._settings))] = _settings_of(optimizer)
 
     def _set_momentum_buffers(self) -> None:
         for worker in self.world.workers:
@@ -61,9 +87,14 @@ class QuasiGlobalSGD(GraphStrategy):
         weights = [worker.weights for worker in self.world.workers]
         with self.world.exchange():
             self._mixing.start(weights).add_to(weights)
-        groups = {name: group for name, group in self.world.param_groups().items() if group["lr"]}
-        for x, before, momentum in self.world.each(weights, self._before, self._momenta):
+        groups = self.world.param_groups()
+        settings = [self._settings.pop(each.index, _settings_of(self.optimizers[0])) for each in self.world.workers]
+        lists = weights, self._before, self._momenta
+        are_alike = all(own == settings[0] for own in settings)
+        vectors = self.world.each(*lists) if are_alike else zip(*lists, strict=True)
+        for (x, before, momentum), own in zip(vectors, settings, strict=False):
             moved = before.sub_(x)
             for name, group in groups.items():
-                beta = group["momentum"]
-                momentum.named[name].mul_(beta).add_(moved.named[name], alpha=(1 - beta) / float(group["lr"]))
+                rate, beta = own.get(id(group), (0, 0))
+                if rate:
+                    momentum.named[name].mul_(beta).add_(moved.named[name], alpha=(1 - beta) / rate)

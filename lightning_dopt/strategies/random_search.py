@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lightning_dopt.arguments import Count, Flag, Positive, Size, declared, size, within
 from lightning_dopt.base import Batch, WorkerStrategy
-from lightning_dopt.search import coefficients_of, drawn_by_loss, sum_of_known
+from lightning_dopt.search import coefficients_of, drawn_by_loss, marks_of, sum_of_known
 from lightning_dopt.vector import Vector
 
 _LEFT_OUT = "A direction gave a loss that is not finite, and was left out. A smaller `sigma` may help."
@@ -57,6 +57,7 @@ class RandomSearch(WorkerStrategy):
     synchronous_steps = math.inf
     runs_backward = needs_peers = False
     needs_automatic_optimization = True
+    unsaved_attributes = ("_drawn", "_norm")
 
     def __init__(self, **common: Any) -> None:
         super().__init__(**common)
@@ -87,7 +88,7 @@ class RandomSearch(WorkerStrategy):
         if trainer.gradient_clip_val or is_overridden("configure_gradient_clipping", module):
             raise ValueError("`in_place` keeps no gradient to clip. Turn clipping off, or pass `in_place=False`.")
         if eps > 1e-4:
-            rank_zero_warn("In half precision `in_place` can't undo a perturbation exactly, so the weights drift.")
+            raise ValueError("`in_place` can't undo a perturbation in half precision. Turn it off, or use float32.")
 
     @override
     def start(self) -> None:
@@ -100,7 +101,7 @@ class RandomSearch(WorkerStrategy):
         self._norm = torch.zeros(())
         self._drawn = dict[tuple[int, int], Vector]()
         if self.in_place and world.gradient_hooks:
-            rank_zero_warn(f"`in_place` keeps no gradient for {world.gradient_hooks[0]} to see. A mask needs it off.")
+            raise ValueError(f"`in_place` keeps no gradient for {world.gradient_hooks[0]} to see or mask. Turn it off.")
         if not self.in_place:
             self._copy = world.shared("copy", like="scratch")
             self._delta = world.shared("delta", like="scratch")
@@ -112,8 +113,7 @@ class RandomSearch(WorkerStrategy):
         """Every process draws every direction, and CUDA's generator gives other numbers on another model of card."""
         if self.num_nodes * self.num_processes > 1 and self._theta.named:
             noise = Vector(self._theta.named).noise(self._generator(0, 0))
-            marks = torch.stack([torch.stack([d.abs().argmax(), (d.real > 0).sum()]) for _, d in noise if d.numel()])
-            everyones = self.all_gather(marks).tolist()
+            everyones = self.all_gather(marks_of(noise)).tolist()
             if others := [rank for rank, theirs in enumerate(everyones) if theirs != everyones[0]]:
                 raise RuntimeError(
                     f"RandomSearch needs the same random directions everywhere, and from one seed the device of process"
@@ -241,8 +241,8 @@ class RandomSearch(WorkerStrategy):
         kept = bool(losses[scored].sum() < lowest[scored].sum())
         search = self._search
         search.forward_passes += len(losses)
-        search.scored = search.scored + 1
-        search.kept = search.kept + kept
+        search.scored += 1
+        search.kept += kept
         return kept
 
     @override

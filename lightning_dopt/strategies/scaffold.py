@@ -1,12 +1,15 @@
 """SCAFFOLD: federated averaging with control variates."""
 
+import zlib
+from typing import Any
+
 import lightning.pytorch as pl
+import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt.base import Gradients, Worker
+from lightning_dopt.base import Batch, Gradients, Worker
 from lightning_dopt.strategies.fedavg import FedAvg
 
 
@@ -14,7 +17,7 @@ class Scaffold(FedAvg):
     """FedAvg in which clients correct their gradients for their drift (Karimireddy et al. 2020). It suits skewed data.
 
     The server keeps v and each client v_k, which are zero at first. A client's gradient is g + v − v_k. After its
-    steps v_k becomes the mean of its own g, and v moves by the sum of those changes over the number of all clients.
+    steps v_k becomes the mean of its own g, and v stays the mean of all v_k under the models' ``weighting``.
     That doubles the traffic. Entries that don't come back to the server are not corrected.
 
     Example::
@@ -23,17 +26,21 @@ class Scaffold(FedAvg):
     """
 
     needs_automatic_optimization = True
+    unsaved_attributes = ("_counts", "_shares")
+
+    def __init__(self, **fedavg: Any) -> None:
+        super().__init__(**fedavg)
+        if self.aggregator is not None:
+            raise ValueError(
+                "Scaffold takes no `aggregator`: its control must be the plain mean of the clients', so one faulty"
+                " client would still steer all the others. Use FedAvg with the aggregator."
+            )
 
     @override
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
         super().check_setup(trainer, workers)
         if any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers):
             raise ValueError("Scaffold shifts the gradient, and LBFGS needs it to fit the loss. Use SGD or Adam.")
-        if self.aggregator is not None:
-            rank_zero_warn(
-                "Under Scaffold, the `aggregator` does not cover the controls, so a client with faulty gradients can"
-                " still steer all the others. Use FedAvg against such clients."
-            )
 
     @override
     def start(self) -> None:
@@ -45,6 +52,28 @@ class Scaffold(FedAvg):
         self._counts = dict[int, Tensor]()
         # Compression would let v drift from the mean of all v_k for good.
         self._correction = world.mean("control", only=self.aggregate, buffers=False, compression=None)
+        self._weighed = world.shared_values("weighed", crc=None)
+
+    @override
+    def after_resume(self) -> None:
+        if self.world.fresh_workers:
+            self._weighed.crc = None
+
+    @override
+    def local_update(self, batch: Batch) -> None:
+        self._weigh_controls()
+        super().local_update(batch)
+
+    def _weigh_controls(self) -> None:
+        """Sum v anew if the clients, their shards or the entries that travel are not those that it was summed for."""
+        sizes = self.world.clients.sizes
+        weights = sizes if self.weighting == "samples" else np.ones_like(sizes)
+        self._shares = weights / weights.sum()
+        crc = zlib.crc32(self._shares.tobytes() + " ".join(self._correction.names).encode())
+        if crc != self._weighed.crc and self.world.step > 1:
+            total = self.world.clients.total("own_control", self._shares.item)
+            self._control.zero_().only(self._correction.names).copy_(total)
+        self._weighed.crc = crc
 
     @override
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
@@ -61,12 +90,13 @@ class Scaffold(FedAvg):
     @override
     def collect(self, client: Worker, share: float) -> None:
         super().collect(client, share)
-        count = self._counts.pop(client.index)
+        count = self._counts.pop(client.index, torch.zeros((), device=self.root_device))
         own = self._own[client]
         total = self._sums[client]
         names = self._correction.names
-        change = (total.only(names) / count.clamp(min=1)).sub_(own).zero_unless_(count > 0)
-        self._correction.add(client, change, share=1 / self.world.size)
+        change = (total.only(names) / count.clamp(min=1)).sub_(own)
+        change.zero_unless_((count > 0) & client.weights.norm().isfinite())  # else the client forgets this round
+        self._correction.add(client, change, share=self._shares.item(client.index))
         own.only(names).add_(change)
         total.zero_()
 

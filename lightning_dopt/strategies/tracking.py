@@ -37,7 +37,8 @@ class GradientTracking(GraphStrategy):
         world = self.world
         self._mixing = self.mixing_of_weights()
         self._tracking = world.neighbours("tracking", self.topology, permute=self.permute, buffers=False)
-        self._trackers, self._previous = (world.per_worker(name, like="zeros") for name in ("tracker", "gradient"))
+        self._trackers = world.per_worker("tracker", like="zeros")
+        self._previous = world.per_worker("gradient", like="zeros")
 
     @override
     def local_update(self, batch: Batch) -> None:
@@ -62,3 +63,11 @@ class GradientTracking(GraphStrategy):
         self._previous[worker].add_(change)
         tracker = self._trackers[worker].add_(change)
         gradients.extend_to(tracker).copy_(tracker)
+
+    @override
+    def after_resume(self) -> None:
+        """The estimates' mean must be that of the last gradients. A lost worker has taken its part of each along."""
+        if self.world.fresh_workers:
+            missing = self.world.exact_mean(self._previous, self._trackers)
+            for tracker in self._trackers:
+                tracker.add_(missing)

@@ -103,11 +103,14 @@ def sent_statistics(replicas):
 
 
 def mix_statistics(replicas, sent=None, matrix=None):
-    """b_k ← W_kk·b_k as it is now + Σ_{j≠k} W_kj·b_j as sent, with W = 1/n by default."""
+    """b_k ← b_k + Σ_j W_kj·b_j as sent − b_k as sent, with W = 1/n by default. What is positive stays so."""
     n = len(replicas)
     sent, matrix = sent or sent_statistics(replicas), [[1 / n] * n] * n if matrix is None else matrix
     for k, replica in enumerate(replicas):
-        mixed = matrix[k][k] * replica.statistics[0] + sum(matrix[k][j] * sent[j] for j in range(n) if j != k)
+        now, mix = replica.statistics[0], sum(matrix[k][j] * sent[j] for j in range(n))
+        convex = matrix[k][k] * now + sum(matrix[k][j] * sent[j] for j in range(n) if j != k)
+        corrected = now + mix - sent[k]
+        mixed = torch.where((corrected <= 0) & (now > 0) & (mix > 0) & (sent[k] > 0), convex, corrected)
         replica.statistics = [mixed.clone() for _ in replica.statistics]
 
 

@@ -20,6 +20,7 @@ RING = [[1 / 3 * ((j - k) % 4 != 2) for j in range(4)] for k in range(4)]
 SHARDS = [SHARD] * 4
 layouts = pytest.mark.parametrize(("codec", "processes"), [("int8", 1), ("int4", 3), ("top", 2), ("signs", 3)])
 pytestmark = pytest.mark.filterwarnings("ignore:DiLoCo trains badly")
+NESTEROV_DILOCO = partial(dopt.DiLoCo, outer_optimizer=partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True))
 
 
 def ours(kind, codec, processes, **arguments):
@@ -101,13 +102,13 @@ NAMES = list(named(START))
 @pytest.mark.parametrize("delay", [0, 2])
 def test_diloco_with_error_feedback(codec, processes, delay):
     expected = plain_streaming(replicas_of(4), 4, [NAMES], delay, codec)
-    assert_same(ours(dopt.DiLoCo, codec, processes, period=4, delay=delay), expected)
+    assert_same(ours(NESTEROV_DILOCO, codec, processes, period=4, delay=delay), expected)
 
 
 @pytest.mark.parametrize("codec", ["int8", "top"])
 def test_the_warm_up_and_gradients_inside_a_group_are_never_compressed(codec):
     expected = plain_streaming(replicas_of(4, group_size=2), 3, [NAMES], 1, codec, warmup_steps=2)
-    assert_same(ours(dopt.DiLoCo, codec, 3, period=3, delay=1, warmup_steps=2, group_size=2), expected)
+    assert_same(ours(NESTEROV_DILOCO, codec, 3, period=3, delay=1, warmup_steps=2, group_size=2), expected)
 
 
 # The tensors have 12, 4, 4, 4, 4 and 1 numbers.
@@ -277,7 +278,8 @@ def test_what_cannot_work_is_refused(make, words):
 @pytest.mark.parametrize(
     ("strategy", "warns"),
     [
-        (partial(dopt.DiLoCo, period=2, compression=dopt.TopK(1 / 32)), True),
+        (partial(NESTEROV_DILOCO, period=2, compression=dopt.TopK(1 / 32)), True),
+        (partial(dopt.DiLoCo, period=2, compression=dopt.TopK(1 / 32)), False),
         (partial(dopt.DiLoCo, period=2, compression=dopt.TopK(1 / 32), outer_optimizer=PLAIN_SGD), False),
         (partial(dopt.ChocoSGD, gamma=0.5), True),
         (dopt.ChocoSGD, False),
@@ -301,3 +303,7 @@ def test_the_summary_says_when_a_gather_passes_a_plain_all_reduce(fraction, says
         return "more than" in caplog.text
 
     assert toys.first_of(2, run) == says
+
+
+def test_under_top_k_the_default_diloco_has_no_outer_momentum():
+    assert_same(ours(dopt.DiLoCo, "top", 1, period=4), ours(dopt.LocalSGD, "top", 1, period=4))

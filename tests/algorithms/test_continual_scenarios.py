@@ -88,10 +88,10 @@ def test_resuming_a_finished_task_with_other_data_starts_the_next():
     assert_same(memory.tasks[:2], unbroken()[1][:2])
 
 
-def test_a_second_task_on_a_spent_trainer_warns_and_is_not_remembered():
+def test_a_second_task_on_a_spent_trainer_is_refused():
     model, memory = Steady(), EpisodicMemory()
     trainer = learn(model, memory, TASKS[:1])
-    with pytest.warns(UserWarning, match="max_epochs|new Trainer"):
+    with pytest.raises(RuntimeError, match="new Trainer"):
         trainer.fit(model, DataLoader(TASKS[1], batch_size=BATCH))
     assert len(memory) == 1
 

@@ -35,7 +35,7 @@ def flat(module):
 @pytest.mark.parametrize("devices", [1, 2, 3])
 def test_without_noise_it_follows_the_equations(devices):
     def run():
-        monitor, strategy = dopt.ClientMonitor(), private(noise_multiplier=0, partition=shards(6, 8), seed=1)
+        monitor, strategy = dopt.ClientMonitor(), private(noise_multiplier=0, partition=shards(6, 8), noise_seed=1)
         fit(module := Net(), strategy, callbacks=[monitor], devices=devices, max_epochs=12)
         return flat(module), monitor.cohorts
 
@@ -63,7 +63,7 @@ class Idle(Net):
 
 
 def test_noise_is_added_once_in_every_round_even_if_nobody_joins():
-    strategy = partial(private, sampling_rate=1e-6, noise_multiplier=2, workers=5, seed=0)
+    strategy = partial(private, sampling_rate=1e-6, noise_multiplier=2, workers=5, noise_seed=0)
     noise = trained(Idle(), strategy(), max_epochs=4, devices=2)["room"] / (2 * 0.4 / (1e-6 * 5))
     assert (noise.mean().item(), noise.std().item()) == pytest.approx((0, 4**0.5), abs=0.05)
 

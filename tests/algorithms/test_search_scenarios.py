@@ -185,8 +185,8 @@ def test_under_autocast_the_estimate_is_accurate_or_there_is_a_warning():
     assert (mixed - exact).norm() < 0.02 * exact.norm() or any("sigma" in str(w.message) for w in caught)
 
 
-def test_in_place_warns_in_half_precision():
-    with pytest.warns(UserWarning, match="in_place"):
+def test_in_place_is_refused_in_half_precision():
+    with pytest.raises(ValueError, match="in_place"):
         search(Searched(), strategy={"in_place": True, "sigma": 0.01}, precision="bf16-true")
 
 

@@ -91,10 +91,10 @@ def plain_scaffold(cohorts, local_steps, proximal_mu=0, personal=()):
                 raw.append(client.gradient())
                 client.descend(raw[-1] + v - own[k] + proximal_mu * (client.x - c[:WEIGHTS]))
             new = mean(raw) * ~stays[:WEIGHTS]
-            moves.append(new - own[k])
+            moves.append((new - own[k]) * client.size / sum(each.size for each in clients))
             own[k] = new
             trained.add(k)
-        v = v + sum(moves) / 3
+        v = v + sum(moves)
         c = torch.where(stays, c, weighted([clients[k] for k in cohort]))
     return as_state(torch.where(stays, weighted([clients[k] for k in trained]), c))
 
@@ -129,6 +129,6 @@ def test_a_weight_without_a_gradient_is_still_corrected(kind):
     assert_same(missing, zero)
 
 
-def test_scaffold_says_that_an_aggregator_does_not_cover_its_controls():
-    with pytest.warns(UserWarning, match="does not cover the controls"):
-        fit(Net(), Scaffold(workers=3, aggregator=Median()))
+def test_scaffold_refuses_an_aggregator_which_could_not_cover_its_controls():
+    with pytest.raises(ValueError, match="takes no `aggregator`"):
+        Scaffold(workers=3, aggregator=Median())

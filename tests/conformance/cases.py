@@ -30,7 +30,8 @@ class Case:
         self.tolerance = tolerance
         self.in_rounds = issubclass(strategy, dopt.FedAvg)
         self.remembers = strategy in (dopt.GEM, dopt.AGEM, dopt.ExperienceReplay)
-        self.takes_batch_norm = not issubclass(strategy, dopt.PrivateFedAvg)
+        self.is_private = issubclass(strategy, dopt.PrivateFedAvg)
+        self.takes_batch_norm = not self.is_private
 
     def __call__(self, **overrides):
         memory = {"memory": copy.deepcopy(_opposed_task())} if self.remembers else {}
@@ -88,7 +89,7 @@ CASES = {
     "tracking": Case(dopt.GradientTracking, topology="one_peer", tolerance=0.0),
     "scaffold": Case(dopt.Scaffold, workers_per_round=3),
     "fedavg_median": Case(dopt.FedAvg, aggregator=dopt.Median()),
-    "private": Case(PrivateFedAvg, clip=2.0, noise_multiplier=0.001, sampling_rate=0.99, seed=0),
+    "private": Case(PrivateFedAvg, clip=2.0, noise_multiplier=0.001, sampling_rate=0.99, seed=0, noise_seed=0),
     "replay": Case(dopt.ExperienceReplay, weight=0.1),
     "own_gossip": Case(Choco, compression="bf16", tolerance=0.0),
     "own_rounds": Case(Restless, group_size=2),

@@ -1,17 +1,22 @@
 """The module keeps its own accumulation, clipping, scheduler, logging, frozen weights and buffers."""
 
 import math
+import os
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torchmetrics import SumMetric
 
 from lightning_dopt import load_workers
-from tests.conformance.cases import WORKERS, every_case
+from tests.conformance.cases import CASES, WORKERS, every_case
 from tests.engine.toys import ADAM, MOMENTUM, Net, assert_same, distance, fit, loader, shards, state_of, trained
 from tests.support.processes import on_processes
+
+ROUNDS = [name for name, case in CASES.items() if case.in_rounds and not case.is_private]
 
 
 @every_case
@@ -86,6 +91,9 @@ def test_logs_count_each_training_batch_once_on_an_uneven_layout(case):
         }, module.targets
 
     results = on_processes(3, run)
+    if case.is_private:
+        assert results == [({}, [])] * 3
+        return
     targets = torch.cat([batch for _, batches in results for batch in batches])
     assert len(targets) == len(targets.unique()) == 14 * case.arguments.get("workers_per_round", WORKERS)
     expected = {"mean": targets.mean(), "sum": targets.sum(), "max": targets.max(), "count": len(targets)}
@@ -144,3 +152,35 @@ def test_buffers_keep_shape_dtype_and_value(case):
         assert state.keys() == module.state_dict().keys()
         assert (state["body.1.running_var"] > 0).all()
     assert (result["body.1.running_mean"].abs().max() > 0) == case.takes_batch_norm
+
+
+@every_case
+def test_processes_that_were_given_different_seeds_take_those_of_the_first(case):
+    def run(devices):
+        seeds = dict.fromkeys(case().seed_arguments, 5 + int(os.environ.get("LOCAL_RANK", 0)))
+        fit(module := Net(noisy=True), case(**seeds), loader(shuffle=True), devices=devices, max_steps=3)
+        return state_of(module)
+
+    expected = run(1)
+    for state in on_processes(2, partial(run, 2)):
+        assert_same(state, expected, case.tolerance)
+
+
+@every_case
+def test_state_below_an_attribute_that_first_changes_late_is_alike_on_any_layout(case):
+    class Late(Net):
+        def __init__(self):
+            super().__init__()
+            self.helper = SimpleNamespace(baseline=np.zeros(1))
+
+        def training_step(self, batch, batch_idx):
+            self.helper.baseline += float(batch[1].mean()) / 50 * (self.global_step > 3)
+            return self.loss(batch) * (1 + self.helper.baseline[0])
+
+    assert_same(*(trained(Late(), case(), devices=each, max_steps=6) for each in (1, 2)), case.tolerance)
+
+
+@pytest.mark.parametrize("case", [CASES[name] for name in ROUNDS], ids=ROUNDS)
+def test_a_round_without_clients_changes_nothing(case):
+    nobody = case(workers_per_round=None, cohort=lambda round, _: [])
+    assert_same(trained(Net(), nobody, max_epochs=2), state_of(Net()))

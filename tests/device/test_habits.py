@@ -92,19 +92,20 @@ def test_a_callback_that_moves_a_frozen_teacher_at_every_step_costs_no_sync():
     assert syncs == 0
 
 
-def test_a_late_write_that_nothing_on_the_host_can_see_is_named():
+@pytest.mark.parametrize("is_in_closure", [False, True])
+def test_a_late_write_through_an_old_alias_is_refused(is_in_closure):
     class Hidden(Taught):
         def on_fit_start(self):
-            self.alias = [self.teacher.weight.data]
-            self.write = lambda *_: self.alias[0].mul_(0.9)
+            alias = self.teacher.weight.data
+            self.write = lambda *_: alias.mul_(0.9)
+            self.alias = None if is_in_closure else alias
 
     def run():
-        with warnings_about("teacher.weight") as found:
+        with pytest.raises(RuntimeError, match="frozen weight `teacher.weight`"):
             fit_there(Hidden(None), dopt.AllReduceSGD(workers=2), max_steps=8)
-        return found, "data" in vars(nn.Parameter)
+        return "data" in vars(nn.Parameter)
 
-    [(found, still_patched)] = on_standin(1, run)
-    assert any("number of processes" in message for message in found)
+    [still_patched] = on_standin(1, run)
     assert not still_patched
 
 
@@ -278,3 +279,37 @@ def test_both_halves_of_a_quantised_mean_are_queued_beside_the_training():
 
     assert on_standin(2, run)[0][1] == ["fork", "aside", "join"]
     assert_same(on_standin(2, run)[0][0], train(trained))
+
+
+class Baseline(Net):
+    def __init__(self, through_data, first_step=5):
+        super().__init__()
+        self.through_data, self.first_step = through_data, first_step
+
+    def on_fit_start(self):
+        self.baseline = torch.zeros((), dtype=torch.float64, device=self.device)
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step >= self.first_step:
+            (self.baseline.data if self.through_data else self.baseline).lerp_(batch[1].mean(), 0.5)
+        return self.loss(batch) * (1 + self.baseline.clone())
+
+
+def test_a_tensor_that_first_changes_late_is_its_workers_own_or_refused_if_the_host_cannot_see_it():
+    def run(through_data):
+        return fit_there(Baseline(through_data), dopt.AllReduceSGD(workers=2), max_steps=8)
+
+    expected = trained(Baseline(False), dopt.AllReduceSGD(workers=2), max_steps=8, devices=2)
+    assert_same(on_standin(1, partial(run, False))[0], expected, 1e-12)
+
+    def refused():
+        with pytest.raises(RuntimeError, match="`baseline` was changed through `.data`"):
+            run(True)
+
+    on_standin(1, refused)
+
+
+def test_a_tensor_that_is_written_through_its_data_from_the_start_is_its_workers_own():
+    expected = trained(Baseline(True, 0), dopt.AllReduceSGD(workers=2), max_steps=8, devices=2)
+    [actual] = on_standin(1, lambda: fit_there(Baseline(True, 0), dopt.AllReduceSGD(workers=2), max_steps=8))
+    assert_same(actual, expected, 1e-12)

@@ -91,7 +91,7 @@ def test_it_is_a_stock_checkpoint_with_one_more_key():
     fit(Net(ADAM), "auto", save="stock.ckpt")
     fit(Net(ADAM), DecentralizedSGD(workers=3), save="ours.ckpt")
     assert read("ours.ckpt").keys() == read("stock.ckpt").keys() | {"lightning_dopt"}
-    assert read("ours.ckpt")["lightning_dopt"]["format"] == 2
+    assert read("ours.ckpt")["lightning_dopt"]["format"] == 3
 
 
 def test_saving_weights_only_saves_the_consensus_alone():
@@ -162,9 +162,9 @@ def test_a_newer_format_is_refused_with_both_versions():
     checkpoint["lightning_dopt"]["format"] = 37
     torch.save(checkpoint, "end.ckpt")
 
-    with pytest.raises((ValueError, RuntimeError), match=r"\b37\b.*\b2\b"):
+    with pytest.raises((ValueError, RuntimeError), match=r"\b37\b.*\b3\b"):
         fit(Net(), DecentralizedSGD(workers=3), resume="end.ckpt", max_epochs=2)
-    with pytest.raises((ValueError, RuntimeError), match=r"\b37\b.*\b2\b"):
+    with pytest.raises((ValueError, RuntimeError), match=r"\b37\b.*\b3\b"):
         load_workers("end.ckpt")
 
 

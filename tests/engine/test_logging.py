@@ -82,7 +82,7 @@ def test_a_metric_object_logs_its_step_value_over_the_workers():
     assert logger.column("metric_step") == pytest.approx([4, 14])
 
 
-def test_callbacks_run_once_a_step_with_the_first_worker_and_module_hooks_once_a_worker():
+def test_callbacks_run_once_a_step_with_the_consensus_and_module_hooks_once_a_worker():
     seen = []
 
     class Hooked(Net):
@@ -102,7 +102,8 @@ def test_callbacks_run_once_a_step_with_the_first_worker_and_module_hooks_once_a
     assert [who for who, _ in seen] == ["callback", 0, 1, 0, 1, "callback"]
     first, second = (targets.tolist() for _, targets in data)
     assert [what for _, what in seen[:3]] == [first, first, second]
-    assert seen[5][1] == seen[3][1] != seen[4][1]
+    assert seen[3][1] != seen[4][1]
+    assert seen[5][1] == pytest.approx((seen[3][1] + seen[4][1]) / 2)
 
 
 class Disagreeing(Net):

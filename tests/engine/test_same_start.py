@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lightning_dopt as dopt
-from tests.engine.toys import SGD, Net, SaveAfterBatches, assert_same, distance, state_of, trained, warnings_about
+from tests.engine.toys import SGD, Net, SaveAfterBatches, assert_same, distance, state_of, trained
 
 every_kind = pytest.mark.parametrize("kind", [dopt.DecentralizedSGD, dopt.ElasticAveraging, dopt.Parle])
 
@@ -22,10 +22,11 @@ class Varied(Net):
 
 @pytest.mark.filterwarnings("ignore:The run ended")
 @every_kind
-def test_only_trainable_weights_are_drawn_and_those_out_of_reach_are_named(kind):
-    with warnings_about("same_start") as found:
-        trained(Varied(), kind(workers=3, same_start=False, period=50), max_steps=1, save="end.ckpt")
-    assert len(found) == 1 and "reaches token, so" in found[0]
+def test_only_trainable_weights_are_drawn_and_those_out_of_reach_are_refused(kind):
+    with pytest.raises(ValueError, match="reaches token, so"):
+        trained(module := Varied(), kind(workers=3, same_start=False))
+    module.token.requires_grad_(False)
+    trained(module, kind(workers=3, same_start=False, period=50), max_steps=1, save="end.ckpt")
     first, second, _ = dopt.load_workers("end.ckpt")
     differing = {name for name in first if not torch.equal(first[name], second[name])}
     assert differing == {"body.0.weight", "head.weight", "attention.in_proj_weight", "attention.out_proj.weight"}

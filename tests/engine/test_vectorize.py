@@ -409,10 +409,9 @@ def test_a_write_to_a_weight_that_workers_share_is_refused(strategy):
         fit(module, strategy(workers=4, vectorize=True))
 
 
-def test_a_counter_or_a_generator_that_would_move_once_for_all_is_named():
-    module = with_step(lambda self, loss: self.latest.update(calls=self.latest["calls"] + 1) or loss)
-    module.noise = (number for number in range(100))
-    with pytest.warns(UserWarning, match="`latest.calls`"), pytest.warns(UserWarning, match="takes from `noise`"):
+def test_a_generator_that_would_move_once_for_all_is_named():
+    (module := Net()).noise = (number for number in range(100))
+    with pytest.warns(UserWarning, match="takes from `noise`"):
         fit(module, gossip(vectorize=True), max_steps=1)
 
 

@@ -132,6 +132,10 @@ def assert_warned_once(outcome, pattern):
     assert len(outcome.warnings_with(pattern)) == 1, outcome.warned
 
 
+def assert_refused(outcome, pattern):
+    assert re.search(pattern, (outcome.error or "").strip().rpartition("\n")[2]), outcome.error
+
+
 def stock_ddp():
     return DDPStrategy(find_unused_parameters=True)
 

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import lightning.pytorch as pl
 import schedulefree
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -18,8 +17,8 @@ from tests.modules.support import (
     HALVES,
     Net,
     assert_any_layout,
+    assert_refused,
     assert_same,
-    assert_warned_once,
     fit,
     ring,
     ring_of_four,
@@ -43,15 +42,6 @@ def test_validation_changes_nothing_under_a_schedule_free_optimizer():
             self.trainer.optimizers[0].train()
 
     assert_same(fit(Free, ring_of_four, validate=True), fit(Free, ring_of_four))
-
-
-def test_a_callback_that_writes_through_data_in_a_batch_hook_is_named():
-    class WeightClipper(pl.Callback):
-        def on_train_batch_end(self, trainer, module, *_):
-            for parameter in module.parameters():
-                parameter.data.clamp_(-0.2, 0.2)
-
-    assert_warned_once(fit(Net, ring, callbacks=[WeightClipper()]), "WeightClipper")
 
 
 def test_moments_zeroed_in_an_epoch_hook_are_zeroed_for_every_worker():
@@ -112,7 +102,7 @@ def test_validation_under_a_schedule_free_optimizer_sees_the_mean_of_the_workers
     assert_same(fit(Free, partial(LocalSGD, period=100, partition=HALVES)), run(apart))
 
 
-def test_another_change_to_the_moments_in_an_epoch_hook_is_named():
+def test_another_change_to_the_moments_in_an_epoch_hook_is_refused():
     class Halving(Net):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), lr=0.05)
@@ -121,7 +111,7 @@ def test_another_change_to_the_moments_in_an_epoch_hook_is_named():
             for state in self.trainer.optimizers[0].state.values():
                 state["exp_avg"].data.mul_(0.5)
 
-    assert_warned_once(fit(Halving, ring), "exp_avg.*on_train_batch_start")
+    assert_refused(fit(Halving, ring), "exp_avg.*on_train_batch_start")
 
 
 def test_unfreezing_in_a_batch_hook_joins_the_mean_gradient_at_once():

@@ -26,6 +26,7 @@ from tests.modules.support import (
     Net,
     all_reduce,
     assert_any_layout,
+    assert_refused,
     assert_same,
     assert_warned_once,
     fit,
@@ -86,22 +87,7 @@ def test_a_teacher_updated_in_the_step_moves_once_a_step_as_under_ddp():
             return super().training_step(batch, batch_idx) + F.mse_loss(self.body(batch[0]), target)
 
     assert_same(fit(Taught, all_reduce), fit(Taught, stock_ddp, 2))
-    assert_warned_once(fit(Taught, partial(RandomSearch, workers=2)), r"teacher\.weight.*Freeze")
-
-
-def test_an_embedding_with_max_norm_is_named_where_workers_share_it():
-    class Looked(Net):
-        def __init__(self):
-            super().__init__()
-            self.lookup = nn.Embedding(16, 4, max_norm=0.5)
-
-        def features(self, x):
-            return super().features(x) + self.lookup((x[:, 0] * 100).long() % 16)
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    assert_warned_once(fit(Looked, all_reduce), "lookup.weight.*on_train_batch_start")
+    assert_refused(fit(Taught, partial(RandomSearch, workers=2)), r"teacher\.weight.*Freeze")
 
 
 @pytest.mark.parametrize("holder", [tuple, list, dict])
@@ -239,7 +225,7 @@ def test_state_below_attributes_is_alike_on_any_layout_and_after_a_resume(strate
     assert_same(fit(Hoarding, strategy, 2, max_epochs=3, resume="step=2.ckpt"), unbroken)
 
 
-def test_an_entry_that_workers_overwrite_in_turn_is_named():
+def test_an_entry_that_workers_overwrite_in_turn_is_their_own():
     class Indexed(Net):
         def __init__(self):
             super().__init__()
@@ -249,7 +235,7 @@ def test_an_entry_that_workers_overwrite_in_turn_is_named():
             self.by_layer[0] = self.by_layer.get(0, 0) / 2 + x.mean(0)
             return super().features(x + self.by_layer[0])
 
-    assert_warned_once(fit(Indexed, ring), r"by_layer\.0.*make it a buffer")
+    assert_any_layout(Indexed, ring)
 
 
 def test_an_ordinary_module_with_metrics_and_collected_outputs_is_not_warned_of():

@@ -27,6 +27,7 @@ from tests.modules.support import (
     Net,
     all_reduce,
     assert_any_layout,
+    assert_refused,
     assert_same,
     assert_warned_once,
     fit,
@@ -41,16 +42,7 @@ from tests.modules.support import (
 )
 
 
-def test_a_rate_scaled_by_world_size_is_named_unless_workers_are_processes():
-    class Scaled(Net):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.05 * self.trainer.world_size)
-
-    assert_warned_once(fit(Scaled, all_reduce), "configure_optimizers.*world_size.*strategy.workers")
-    assert not fit(Scaled, all_reduce, 2).warnings_with("world_size")
-
-
-def test_negatives_gathered_when_world_size_exceeds_one_are_named_or_are_those_of_ddp():
+def test_negatives_gathered_when_world_size_exceeds_one_are_refused_or_are_those_of_ddp():
     class Contrastive(Net):
         def training_step(self, batch, batch_idx):
             queries, keys = self.head(self.features(batch[0])), batch[1]
@@ -58,7 +50,7 @@ def test_negatives_gathered_when_world_size_exceeds_one_are_named_or_are_those_o
                 keys = self.all_gather(keys).flatten(0, 1)
             return F.cross_entropy(queries @ keys.T, torch.arange(BATCH) + BATCH * self.global_rank)
 
-    assert_warned_once(fit(Contrastive, all_reduce), "training_step.*world_size")
+    assert_refused(fit(Contrastive, all_reduce), "all_gather.*one worker per process")
     assert_same(fit(Contrastive, all_reduce, 2), fit(Contrastive, stock_ddp, 2))
 
 
@@ -185,13 +177,13 @@ def test_random_search_trains_a_step_that_differentiates_its_input_or_says_what_
     assert not torch.equal(fit(partial(Forces, True), search).result["head.weight"], run(Net).result.head.weight)
 
 
-def test_a_callback_may_read_world_size():
+def test_a_callbacks_world_size_counts_the_processes():
     class Starting(Net):
-        def on_train_start(self):
-            pass
+        def on_train_end(self):
+            assert self.trainer.world_size == 4
 
-    reader = LambdaCallback(on_train_start=lambda trainer, module: trainer.world_size)
-    assert not fit(Starting, ring_of_four, callbacks=[reader], validate=True).warnings_with("world_size")
+    reader = LambdaCallback(on_train_end=lambda trainer, module: module.head.bias.data.fill_(trainer.world_size))
+    assert fit(Starting, ring_of_four, callbacks=[reader]).result["head.bias"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("options", [{}, {"log_every_n_steps": 4}], ids=["at a validation", "at a logging step"])

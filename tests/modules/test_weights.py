@@ -19,8 +19,8 @@ from lightning_dopt import (
 from tests.modules.support import (
     HALVES,
     Net,
+    assert_refused,
     assert_same,
-    assert_warned_once,
     fit,
     local_sgd,
     plain_local_sgd,
@@ -98,9 +98,9 @@ def test_gem_keeps_to_a_gradient_mask(where):
 
 
 @every_place
-def test_random_search_keeps_to_a_gradient_mask_and_in_place_names_it(where):
+def test_random_search_keeps_to_a_gradient_mask_and_in_place_refuses_it(where):
     assert_still_pruned(fit(partial(Pruned, where), partial(RandomSearch, workers=2)), where)
-    assert_warned_once(fit(partial(Pruned, where), partial(RandomSearch, workers=2, in_place=True)), where)
+    assert_refused(fit(partial(Pruned, where), partial(RandomSearch, workers=2, in_place=True)), where)
 
 
 def test_random_search_trains_an_rnn_that_flattens_its_parameters():

@@ -5,8 +5,9 @@ import os
 import sys
 import uuid
 import zipfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO, Any
 
 import fsspec
@@ -17,6 +18,22 @@ from fsspec.implementations.local import LocalFileSystem
 def exists(path: str) -> bool:
     system, name = fsspec.url_to_fs(path)
     return system.exists(name)
+
+
+@dataclass(frozen=True)
+class Disk:
+    """This host's storage. ``load`` raises ``FileNotFoundError`` for what is not there."""
+
+    save: Callable[[dict[str, Any], str], None]
+    load: Callable[[str], dict[str, Any]]
+    remove: Callable[[str], None]
+    is_plain: bool
+    """Whether a path is simply a file's. A plugin of the user's may keep it anywhere."""
+
+    def has(self, path: str) -> bool:
+        with suppress(FileNotFoundError):
+            return exists(path) or (not self.is_plain and self.load(path) is not None)
+        return False
 
 
 def local_name(path: str) -> str | None:
@@ -49,6 +66,15 @@ def write_atomically(content: dict[str, Any], path: str) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.remove(partial)
+
+
+def write(content: dict[str, Any], path: str) -> None:
+    """On this machine, or in an object store, where a file appears only once it is whole."""
+    if name := local_name(path):
+        write_atomically(content, name)
+    else:
+        with fsspec.open(path, "wb", expand=False) as file:
+            torch.save(content, file)
 
 
 def clear_partial_files(beside: str) -> None:

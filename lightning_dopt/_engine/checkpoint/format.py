@@ -17,7 +17,7 @@ from lightning_dopt._flat import standalone
 from lightning_dopt._plain import leaves
 
 KEY = "lightning_dopt"
-FORMAT = 2
+FORMAT = 3
 UNLESS_USED = {"replay": None}
 """Keys that every checkpoint has, and their values in a run without that part."""
 WORKERS = ".workers"
@@ -66,15 +66,16 @@ def ours(checkpoint: dict[str, Any], path: object) -> dict[str, Any] | None:
             f"The checkpoint {path} has lightning_dopt format {version}, and this version reads up to format {FORMAT}."
             " Upgrade lightning_dopt."
         )
-    if version not in (1, FORMAT) or saved.get("outline") != outline(saved):
+    if version not in range(1, FORMAT + 1) or saved.get("outline") != outline(saved):
         raise ValueError(
             f"The checkpoint {path} is damaged: some worker state is missing or has the wrong shape. To go on from its"
             f" consensus, delete its {KEY!r} key."
         )
+    # Format 3 only adds keys, which are read if they are there.
     return from_format_1(saved) if version == 1 else saved
 
 
-def _read(path: str, weights_only: bool) -> dict[str, Any]:
+def read(path: str, weights_only: bool) -> dict[str, Any]:
     try:
         files.verify(path)
         with fsspec.open(path, "rb", expand=False) as file:
@@ -94,7 +95,7 @@ def _records_here(local: Mapping[str, Any], path: str, weights_only: bool) -> tu
     elsewhere = list[int]()
     for name, workers in local["files"].items():
         if place := next(filter(files.exists, places_of(name, local, path)), None):
-            records |= records_in(_read(place, weights_only), place)
+            records |= records_in(read(place, weights_only), place)
         else:
             elsewhere += workers
     return records, sorted(elsewhere)
@@ -109,7 +110,7 @@ def load_workers(checkpoint_path: str | os.PathLike[str], *, weights_only: bool 
     Of a checkpoint saved with ``checkpoints="local"`` it returns the workers whose files are here, in their order. A
     warning gives the numbers of those that are left out.
     """
-    checkpoint = _read(os.fspath(checkpoint_path), weights_only)
+    checkpoint = read(os.fspath(checkpoint_path), weights_only)
     saved = ours(checkpoint, checkpoint_path)
     if saved is None or saved["worker_states"] is None:
         raise ValueError(

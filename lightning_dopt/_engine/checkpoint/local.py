@@ -7,33 +7,16 @@ replaced, and then the old ones go. So at any moment, any ``run.ckpt`` that exis
 
 import os
 import time
-import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
-from lightning_dopt._engine.checkpoint import files
+from lightning_dopt._engine.checkpoint import beside, files
 from lightning_dopt._engine.checkpoint import format as _format
+from lightning_dopt._engine.checkpoint.files import Disk
 from lightning_dopt._engine.comm import states
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.workers.records import Record
-
-
-@dataclass(frozen=True)
-class Disk:
-    """This host's storage. ``load`` raises ``FileNotFoundError`` for what is not there."""
-
-    save: Callable[[dict[str, Any], str], None]
-    load: Callable[[str], dict[str, Any]]
-    remove: Callable[[str], None]
-    is_plain: bool
-    """Whether a path is simply a file's. A plugin of the user's may keep it anywhere."""
-
-    def has(self, path: str) -> bool:
-        with suppress(FileNotFoundError):
-            return files.exists(path) or (not self.is_plain and self.load(path) is not None)
-        return False
 
 
 @contextmanager
@@ -52,7 +35,7 @@ def save(checkpoint: dict[str, Any], path: str, transport: Transport, disk: Disk
     """``checkpoint`` has this process's workers. Returns their file, and whether this process wrote ``path``."""
     saved = checkpoint[_format.KEY]
     folder = path + _format.WORKERS
-    stamp = transport.from_first((time.time(), uuid.uuid4().hex[:12]))
+    stamp = transport.from_first((time.time(), beside.new_stamp()))
     everyones = saved["worker_states"]
     contents = {f"{stamp[1]}-{rank}.pt": each for rank, each in enumerate(transport.from_all(sorted(everyones)))}
     names = list(contents)
@@ -62,7 +45,8 @@ def save(checkpoint: dict[str, Any], path: str, transport: Transport, disk: Disk
     local = {"time": stamp[0], "folder": os.path.basename(folder), "files": contents}
     with _together(transport):
         if leads:
-            disk.save(checkpoint | {_format.KEY: _format.sealed(saved | {"worker_states": {}, "local": local})}, path)
+            ours = _format.sealed(saved | {"worker_states": {}, "local": local})
+            beside.save(checkpoint | {_format.KEY: ours}, path, stamp[1], disk)
     if leads:
         files.empty_folder(folder, keeping=names)
     return own, leads

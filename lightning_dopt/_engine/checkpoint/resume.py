@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dopt import _plain
+from lightning_dopt._engine.checkpoint import beside
 from lightning_dopt._engine.checkpoint import format as _format
-from lightning_dopt._engine.checkpoint.local import Disk, WorkerFiles
+from lightning_dopt._engine.checkpoint.files import Disk
+from lightning_dopt._engine.checkpoint.local import WorkerFiles
 from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.position import Position
@@ -76,6 +78,16 @@ class Resume:
         """What was saved, if this rule saved it."""
         return self.saved if self.saved and self.saved["algorithm"] == type(rule).__name__ else {}
 
+    def of_companions(self, keys: Collection[str], transport: Transport) -> dict[str, Any]:
+        """The saved state of those that have any, with what lies beside the checkpoint."""
+        saved = self.saved or {}
+        states = {key: saved[key] for key in keys if saved.get(key) is not None}
+        if states and saved.get(beside.KEY):
+            samples = beside.load(saved[beside.KEY], self.places, transport, self.disk)
+            self._check_classes(samples)
+            states = {key: state | samples.get(key, {}) for key, state in states.items()}
+        return states
+
     def _changed_arguments(self, rule: Rule) -> dict[str, str]:
         before = self.of(rule).get("arguments", {})
         now = arguments_of(rule)
@@ -121,6 +133,11 @@ class Resume:
                 transport.warn(f"Every worker starts from the saved model, the consensus in {self.path}: {obstacle}.")
             return None
         assert self.saved is not None
+        if unsaved := [name for name in self.saved.get("unsaved", ()) if name not in rule.unsaved_attributes]:
+            raise ValueError(
+                f"The checkpoint {self.path} lacks the workers' own values of {', '.join(unsaved)}, which had no"
+                f" plain form. If they may start afresh, set `strategy.unsaved_attributes = {unsaved}`."
+            )
         if not self.saved["exact"]:
             transport.warn(
                 f"The checkpoint {self.path} is inexact: it was saved in mid-step or without some state, so this run"
@@ -138,7 +155,7 @@ class Resume:
         files = WorkerFiles(saved["local"], self.places, transport, self.disk) if "local" in saved else None
         homes = files.homes if files else {k: n % transport.size for n, k in enumerate(sorted(saved["worker_states"]))}
         lost = files.lost if files else []
-        numbers, homes, wanted, fresh = schedule.assign(homes, saved, layout)
+        numbers, homes, wanted, fresh = schedule.assign(homes, lost, saved, layout)
         if before != layout.workers:
             self._note_new_count(before, layout.workers, numbers, fresh, lost)
         elif lost:

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_dopt import _plain
 from lightning_dopt._changes import Digest, digests
+from lightning_dopt._engine.checkpoint import beside
 from lightning_dopt._engine.checkpoint import format as _format
 from lightning_dopt._engine.comm import states
 from lightning_dopt._engine.comm.transport import Transport
@@ -40,12 +41,14 @@ class Saved:
         """Our part of the checkpoint: whole on process 0, or if ``local`` with each process's own workers."""
         records = iter(self.records) if local else states.to_first(transport, iter(self.records))
         workers = None if transport.isolated else dict(records)
-        if unsaved := set().union(*transport.from_all(self.unsaved)):
+        unsaved = sorted(set().union(*transport.from_all(self.unsaved)))
+        if unsaved:
             transport.warn(
-                f"The checkpoint leaves out the workers' own values of {', '.join(sorted(unsaved))}, which have no"
-                " form in tensors and plain values. A resumed run starts them afresh."
+                f"The checkpoint leaves out the workers' own values of {', '.join(unsaved)}, which have no form in"
+                " tensors and plain values. A run can resume from it only if the strategy's `unsaved_attributes` lists"
+                " them."
             )
-        return _format.sealed(self.header | {"worker_states": workers, "exact": self.header["exact"] and not unsaved})
+        return _format.sealed(self.header | {"worker_states": workers, "unsaved": unsaved})
 
 
 def _structure(run: Run) -> dict[str, Any]:
@@ -68,6 +71,15 @@ def _declared(run: Run) -> list[str]:
     return [*(name for name, store in rows.stores.items() if store.kind != "scratch"), *rows.values]
 
 
+def _companions(run: Run) -> dict[str, Any]:
+    states = {key: companion.state_dict() for key, companion in run.companions.items()}
+    samples = {
+        key: {name: states[key].pop(name) for name in companion.raw_samples if states[key][name]}
+        for key, companion in run.companions.items()
+    }
+    return states | {beside.KEY: {key: own for key, own in samples.items() if own}}
+
+
 @contextmanager
 def capturing(run: Run) -> Iterator[Saved]:
     """The state of ``run``, whose consensus must be showing. In here, workers' records are made as they are sent.
@@ -76,7 +88,7 @@ def capturing(run: Run) -> Iterator[Saved]:
     """
     assert run.view.display is not None
     edits = run.view.edits()
-    codec = Records(run.rows, run.module, copy=False)
+    codec = Records(run.rows, run.module, copy=False, skipped=run.rule.unsaved_attributes)
     position = run.position
     declared = _declared(run)
     with torch.no_grad(), run.exchanges.saving() as in_flight:
@@ -102,7 +114,8 @@ def capturing(run: Run) -> Iterator[Saved]:
             "defaults": on_host(run.roster.defaults(), copy=False),
             "optimizers": {name: optimizer._state() for name, optimizer in run.optimizers.items()},
             **_format.UNLESS_USED,
-            **{key: companion.state_dict() for key, companion in run.companions.items()},
+            **_companions(run),
+            "undeclared": run.undeclared.state_dict(run.transport),
             "extra": _plain.encode(run.rule.state_dict(), run.transport.device),
             **_structure(run),
             **run.roster.header(),
@@ -143,11 +156,14 @@ def restore(run: Run, saved: dict[str, Any]) -> list[str]:
     for name, state in saved["optimizers"].items():
         if state and not (name in run.optimizers and run.optimizers[name]._load(state)):
             dropped.append(f"the state of the optimizer {name!r}")
+    if "undeclared" in saved:
+        run.undeclared.load_state_dict(saved["undeclared"], run.transport)
     run.rule.load_state_dict(_plain.decode(saved["extra"], run.rows.device, trusted=True))
     run.workers.show_first()
     run.scopes.count = saved["exchanges"]
-    if "traffic" in saved:
+    if saved.get("traffic"):
         run.ledger.load_state_dict(saved["traffic"])
+    run.rule.after_resume()
     return dropped
 
 
@@ -158,8 +174,8 @@ def restore_edits(run: Run, saved: dict[str, Any]) -> None:
         run.view.edit(saved["edits"])
 
 
-def begin_companions(run: Run, saved: dict[str, Any] | None) -> None:
+def begin_companions(run: Run, saved: dict[str, Any]) -> None:
     for key, companion in run.companions.items():
-        if saved and saved.get(key) is not None:
+        if key in saved:
             companion.load_state_dict(saved[key], trusted=True)
         companion.begin()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from lightning_dopt._engine.comm.transport import Transport
 
-_FOREVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
+FOREVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _SECONDS_BEFORE_NOTICE = 20
 
 
@@ -109,7 +109,7 @@ class StopVote:
 
     def _listen(self, store: Any) -> None:
         with suppress(RuntimeError):  # a lost peer is reported by the next exchange
-            store.wait([f"wake/{self._transport.rank}"], _FOREVER)
+            store.wait([f"wake/{self._transport.rank}"], FOREVER)
             with self._lock:
                 self._place_bid(store, 0)
 

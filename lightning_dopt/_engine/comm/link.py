@@ -32,12 +32,10 @@ class Total(NamedTuple):
     counted: float
     """Their part of the weight of all terms."""
 
-    def to_mean_(self) -> tuple[Vector, Vector]:
-        """Divide the weights and the buffers by what has counted, in place."""
-        if self.counted != 1:
-            for tensor in (*self.weights.tensors, *floats_of(self.buffers)):
-                tensor.div_(self.counted)
-        return self.weights, self.buffers
+    def to_mean_(self) -> None:
+        """Divide the weights and the buffers by what has counted."""
+        for tensor in (*self.weights.tensors, *floats_of(self.buffers)):
+            tensor.div_(self.counted)
 
 
 class ModelSum(Protocol):

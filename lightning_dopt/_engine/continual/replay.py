@@ -1,6 +1,7 @@
 """The module's gradients on remembered samples. It works with or without workers."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_dopt import _seeds
+from lightning_dopt import _plain, _seeds
 from lightning_dopt._describing import size_text
+from lightning_dopt._engine.checkpoint import files
+from lightning_dopt._engine.checkpoint.format import read
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.continual.recall import Recall
@@ -42,7 +45,10 @@ class Replay:
 
     Attributes:
         total: Sums a tensor over the processes, in place. With one worker it is None.
+        nbytes: The memory that its gradients will take, once it has begun.
     """
+
+    raw_samples: Collection[str] = ("memory", "uncut")
 
     def __init__(
         self,
@@ -71,11 +77,12 @@ class Replay:
         self._recall: Recall | None = None
         self._storage = torch.empty(0, 0)
         self._updates = self._replaced = 0
+        self.nbytes = 0
         self.total: Callable[[Tensor], None] | None = None if transport.alone() else Channel("replay", transport).sum
         progress = calls.progress()
         if progress.updates and progress.is_spent() and not progress.resumed:
-            transport.warn(
-                "This Trainer has reached its `max_epochs` or `max_steps`, so the task is neither trained nor"
+            raise RuntimeError(
+                "This Trainer has reached its `max_epochs` or `max_steps`, so the task would be neither trained nor"
                 " remembered. Make a new Trainer for each task, with the same EpisodicMemory."
             )
 
@@ -95,7 +102,9 @@ class Replay:
             raise ValueError(f"{_UNEVEN}, so `sync_batchnorm` would hang. Turn it off.")
         epochs = max(0, progress.max_epochs - progress.epoch - 1)
         tasks = len(self._memory) + (epochs // self._epochs_per_task if self._epochs_per_task else 0)
-        needed = (tasks + 3) * sum(weight.numel() * widened(weight.dtype).itemsize for weight in self._weights())
+        row = sum(weight.numel() * widened(weight.dtype).itemsize for weight in self._weights())
+        self.nbytes = row * (1 + (tasks if self._each_task else 1)) if tasks else 0
+        needed = (tasks + 3) * row
         if self._each_task and tasks and needed > (free := free_memory(self._transport.device)):
             raise MemoryError(
                 f"A gradient for each of {tasks:,} past tasks needs about {size_text(needed)} of memory, and"
@@ -142,9 +151,9 @@ class Replay:
         self._updates += 1
         return storage[0], storage[1:]
 
-    def replace(self, gradient: Tensor) -> None:
+    def replace(self, gradient: Tensor, is_projection: bool = True) -> None:
         """Give the optimizer this row in place of the gradient."""
-        self._replaced += 1
+        self._replaced += is_projection
         weights = self._weights()
         for value, weight in zip(_split(gradient, weights), weights, strict=True):
             if weight.grad is not None and not weight.grad.is_sparse:
@@ -215,7 +224,7 @@ class Replay:
         self._probed_in = epoch
 
     def report(self) -> tuple[bool, int, int]:
-        """Since the last call: whether an ended task was continued, the updates with rows, and those replaced."""
+        """Since the last call: whether an ended task was continued, the updates with rows, and the projections."""
         report = self._tasks.continued, self._updates, self._replaced
         self._tasks.continued = False
         self._updates = 0
@@ -232,8 +241,27 @@ class Replay:
         flags = {"trained": False, "provisional": True, "batches": 0}
         return {"memory": saved_memory(memory.tasks), **flags, "updates": 0, "projections": 0}
 
+    @staticmethod
+    def with_samples_in(folder: str, state: dict[str, Any], writes: bool) -> dict[str, Any]:
+        """``state`` with the name of a file in ``folder`` in place of its samples. One process a host ``writes``."""
+        samples = {key: state[key] for key in Replay.raw_samples if state.get(key)}
+        if not samples:
+            return state
+        path = os.path.join(folder, f"memory-{_plain.checksum(samples):08x}.samples")
+        if writes and not files.exists(path):
+            files.write(samples, path)
+        return {key: value for key, value in state.items() if key not in samples} | {
+            "file": files.local_name(path) or path
+        }
+
     def load_state_dict(self, state: dict[str, Any], trusted: bool = False) -> None:
         """Unless ``state`` is ``trusted``, samples may only be of classes that torch's safe mode allows."""
+        if "file" in state:
+            if not files.exists(state["file"]):
+                raise FileNotFoundError(
+                    f"The checkpoint keeps its episodic memory in {state['file']}, which is missing."
+                )
+            state = state | read(state["file"], weights_only=True)
         if not self._calls.progress().trial:
             self._tasks.load_state_dict(state, trusted)
             self._updates = state["updates"]

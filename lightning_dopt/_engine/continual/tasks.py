@@ -95,6 +95,11 @@ class Tasks:
     def load_state_dict(self, state: dict[str, Any], trusted: bool) -> None:
         saved = _plain.decode(state["memory"], trusted=trusted)
         own = self._memory.tasks
+        if saved is None and not own:
+            raise ValueError(
+                "The checkpoint lacks its episodic memory, whose samples had no plain form, so the run would forget its"
+                " earlier tasks. Pass the EpisodicMemory that it was trained with."
+            )
         if saved is not None and len(own) == len(saved) + 1 and state["trained"]:
             # Saved within a task that this memory has seen end. The data will tell whether it goes on.
             state = state | {"trained": False, "provisional": True, "uncut": state["memory"]}

@@ -1,7 +1,7 @@
 """The batches of one or several training loaders, as the workers get them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, repeat
 from operator import is_
 from typing import Any
@@ -53,6 +53,9 @@ class Feed:
     def epoch(self, position: Position) -> Iterator[tuple[Row, bool]]:
         """The rest of the epoch's rows, each with whether it is the last."""
         loaders = self.loaders()
+        counts = [source.follow_loader() for source in loaders.sources]
+        if len(counts) == 1 and counts[0] is not None and loaders.steps is not None:
+            loaders = replace(loaders, steps=min(loaders.steps, counts[0]))  # as in Lightning, it never grows
         agreeing = self.needs_agreement
         steps = loaders.steps
         if position.last or (steps is not None and position.batch >= steps):

@@ -128,6 +128,10 @@ class Plan(ABC):
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
         """The steps of ``epoch`` from ``start`` on, ``done`` steps into the fit. It may go on past the epoch's end."""
 
+    def rebatch(self, batching: Batching) -> None:
+        """Go on with another batch size, and the steps that it gives."""
+        raise RuntimeError("The loader's batch size has changed, and this rule needs its batches to stay as they are.")
+
     def one_pass(self) -> list[list[Any]]:
         """For each local worker, batches that cover its data."""
         return [list(batches) for batches in zip(*islice(self.rows(0, 0, 0), self.steps), strict=True)]
@@ -152,6 +156,12 @@ class RankPlan(Plan):
         self._width = batching.size
 
     @override
+    def rebatch(self, batching: Batching) -> None:
+        batching.check(self.sizes)
+        self.steps = batching.batches_in(self.sizes[0])
+        self._width = batching.size
+
+    @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
         assert self.steps is not None
         # As under DDP, an epoch draws from the items as they are now, and keeps its length.
@@ -173,13 +183,17 @@ class ShardPlan(Plan):
     ) -> None:
         self.shards = shards
         self.sizes = [len(shard) for shard in shards]
-        batching.check(self.sizes)
-        self.steps = batching.batches_in(sum(self.sizes) / len(shards))
+        self.rebatch(batching)
         self._workers = workers
-        self._batching = batching
         self._seed = seed
         self._shuffle = shuffle
         self._reorder = reorder
+
+    @override
+    def rebatch(self, batching: Batching) -> None:
+        batching.check(self.sizes)
+        self.steps = batching.batches_in(sum(self.sizes) / len(self.shards))
+        self._batching = batching
 
     def batches_of(self, worker: int) -> int:
         return self._batching.batches_in(self.sizes[worker])
@@ -220,6 +234,11 @@ class DealtPlan(Plan):
             raise ValueError(f"The loader has {batches} batches, so worker {batches} gets none. Use fewer workers.")
 
     @override
+    def rebatch(self, batching: Batching) -> None:
+        assert self.draws is not None
+        self.steps = math.ceil(len(self.draws.sampler) / self._workers)
+
+    @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
         assert self.draws is not None
         if self.steps is None:
@@ -242,6 +261,11 @@ class RedrawnPlan(Plan):
         self.draws = draws
         self._workers = workers
         self.steps = len(draws.sampler)
+
+    @override
+    def rebatch(self, batching: Batching) -> None:
+        assert self.draws is not None
+        self.steps = len(self.draws.sampler)
 
     @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:

@@ -58,6 +58,10 @@ class Source(ABC):
     def probe(self, batches: int, seed: int) -> Iterator[Any]:
         """This process's share of some training batches, at no cost to the order of training."""
 
+    def follow_loader(self) -> int | None:
+        """Before an epoch: take over what hooks have changed in the loader. Returns its steps, if they changed."""
+        return None
+
     def mark(self, ended: bool) -> None:  # noqa: B027 - a plan needs no state
         """Note where the rows that were taken so far have left the loader. ``ended`` says that the epoch has."""
 
@@ -86,13 +90,14 @@ class IndexedSource(Source):
         self.plan = plan
         self.local = local
         self._samples = length_of(loader.dataset)
+        self._sampler, self._batching = sampling_of(loader)
+        self._steps_now: int | None = None
         self.steps = self._agree_on_steps(plan.steps) if local else plan.steps
         self.may_end_early = self.steps is None
         self.fetcher = Fetcher(loader, (self.steps or 0) * len(context.layout.local))
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
-        self.warn_if_resized()
         workers = self.context.layout.local
         indices = islice(self.plan.rows(epoch, start, done), None if stop is None else max(0, stop - start))
         if tensors := Tensors.of(self.loader):
@@ -109,14 +114,27 @@ class IndexedSource(Source):
         seed_globals(derive(self.context.seed, Stream.FETCH, step, self.context.layout.local[-1]))
         return tensors.row(row)
 
-    def warn_if_resized(self) -> None:
+    @override
+    def follow_loader(self) -> int | None:
+        name = "`Trainer(reload_dataloaders_every_n_epochs=1)`"
+        sampler, batching = sampling_of(self.loader)
+        if sampler is not self._sampler:
+            raise RuntimeError(f"The training loader's sampler has been replaced. Return a new loader, with {name}.")
         before = self._samples
         self._samples = length_of(self.loader.dataset)
+        what = f"The training set has changed from {before} to {self._samples} samples"
+        if before != self._samples and isinstance(self.plan, plans.ShardPlan):
+            raise RuntimeError(f"{what}, and the workers' shards are those of the old one. Pass {name}.")
         if before != self._samples:
             self.context.transport.warn(
-                f"The training set has changed from {before} to {self._samples} samples, but the length of an epoch"
-                " and any shards stay as they were. Pass `Trainer(reload_dataloaders_every_n_epochs=1)`."
+                f"{what}. As under DDP, an epoch keeps its length. To change that, pass {name}."
             )
+        if batching is None or batching == self._batching or self.steps is None:
+            return self._steps_now
+        self._batching = batching
+        self.plan.rebatch(batching)
+        self._steps_now = self._agree_on_steps(self.plan.steps) if self.local else self.plan.steps
+        return self._steps_now
 
     def training_indices(self) -> Any:
         """The indices that training draws from."""

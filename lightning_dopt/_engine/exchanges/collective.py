@@ -59,6 +59,7 @@ class Collective(Handle, Generic[Result]):
     def _add(
         self, workers: Sequence[Worker], vectors: Sequence[Vector], origin: Vector | None, share: float | None
     ) -> None:
+        self._check_entries(vectors)
         self._begin_once()
         for worker in workers:
             if worker.index in self._added:

@@ -74,7 +74,8 @@ class AllToAll(Neighbours):
         assert self._sum is not None
         if self._total is None:
             self._total = self._sum.finish()
-            self._total.to_mean_()
+            if self._total.counted != 1:
+                self._total.to_mean_()
 
     @override
     def _mix(self, vectors: Mapping[int, Vector], alpha: float) -> None:

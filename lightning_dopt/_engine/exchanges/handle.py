@@ -54,6 +54,7 @@ class Handle(ABC):
         self._errors: PerWorker[Vector] | None = None
         self._stores: list[str] = []
         self._from_checkpoint = False
+        self._has_started = False
         self.in_flight = False
 
     def compress_(self, vector: Vector) -> Vector:
@@ -98,6 +99,11 @@ class Handle(ABC):
                 f" {len(self._rows.replicas)} `world.workers`."
             )
 
+    def _check_entries(self, vectors: Sequence[Vector]) -> None:
+        for vector in vectors:
+            if isinstance(vector, Vector) and not (vector.parts and vector.schema is self._rows.weights):
+                self._rows.require_weights(vector, f"The exchange {self._channel.name!r}")
+
     def _close(self) -> None:
         """Let go of all tensors, since a rule may go on holding the handle."""
         self._free()
@@ -107,6 +113,7 @@ class Handle(ABC):
         layout = self._rows.layout
         cost = self._cost().relayed(self._rows.weights.nbytes, layout.groups, layout.group_size)
         self._ledger.start(self._channel.name, cost)
+        self._has_started = True
         self.in_flight = True
 
     def _mark_finished(self) -> None:

@@ -96,6 +96,7 @@ class Ledger:
         self._waits: Counter[tuple[float, int, float]] = Counter()
         self._open: dict[str, tuple[Cost, float]] = {}
         self._last: tuple[float, float, Cost] | None = None
+        self.was_read = False
 
     def compute(self, steps: float, own_steps: float) -> None:
         """The slowest host takes ``steps``, and this process takes ``own_steps`` for all its workers."""
@@ -131,6 +132,7 @@ class Ledger:
             self._waits[cost.busiest, cost.messages, hidden] += change
 
     def traffic(self, exchanges: int, workers: int) -> Traffic:
+        self.was_read = True
         transport = self._transport
         step = self._seconds / (self._own_steps or 1)
         return Traffic(

@@ -13,6 +13,7 @@ from lightning_dopt._engine.comm.sums import fields_of, nbytes
 from lightning_dopt._engine.exchanges.collective import Collective
 from lightning_dopt._engine.exchanges.handle import Declaration
 from lightning_dopt._engine.exchanges.ledger import Cost, cost_of_sum
+from lightning_dopt._engine.exchanges.mixing import correct_buffers
 from lightning_dopt._engine.exchanges.participants import Participants
 from lightning_dopt._flat import widened
 from lightning_dopt._stacks import floats_of, in_layout, stacked, together
@@ -20,7 +21,7 @@ from lightning_dopt.vector import Vector
 
 
 def mix_with_mean(now: Vector, sent: Vector, mean: Vector, share: float, terms: int) -> None:
-    """For buffers that were summed: b ← ``share``·b as it is now + the others' shares of theirs as they were sent.
+    """``correct_buffers`` for buffers that were summed, in which this worker's had that ``share``.
 
     A sum of equal numbers is rounded like any other, so an entry within that rounding of the mean is taken to be
     equal everywhere, and stays as it is.
@@ -28,13 +29,16 @@ def mix_with_mean(now: Vector, sent: Vector, mean: Vector, share: float, terms: 
     for current, before, average in zip(floats_of(now), floats_of(sent), floats_of(mean), strict=True):
         rounding = min(terms, 16) * torch.finfo(widened(current.dtype)).eps + terms * torch.finfo(torch.float64).eps
         average = torch.where(torch.isclose(average, before, rtol=rounding, atol=0), before, average)
-        torch.where(current == before, average, average + (current - before) * share, out=current)
+        if sent is now:
+            current.copy_(average)
+        else:
+            correct_buffers(current, before, average, share)
 
 
 class Mean(Collective[Vector]):
     """The mean over all workers of a vector, which ``world.mean`` declares.
 
-    With ``buffers``, :meth:`wait` also sets the floating-point buffers of ``world.workers`` to their mean. Under a
+    With ``buffers``, :meth:`wait` also moves the floating-point buffers of ``world.workers`` by mean − sent. Under a
     codec each worker sends Q(v + e), and keeps the error e ← v + e − Q(v + e) for the next time. Workers that exist
     only for a round keep none.
     """
@@ -86,7 +90,9 @@ class Mean(Collective[Vector]):
     @override
     def _unpack(self) -> None:
         assert self._sum is not None
-        weights, buffers = self._sum.finish().to_mean_()
+        weights, buffers, counted = total = self._sum.finish()
+        if counted != 1:
+            total.to_mean_()
         self._relay_result([*weights.tensors, *floats_of(buffers)])
         self._mean = weights
         self._mean_buffers = buffers

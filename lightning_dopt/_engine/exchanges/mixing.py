@@ -1,4 +1,4 @@
-"""The arithmetic of mixing with neighbours."""
+"""The arithmetic of mixing."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +40,21 @@ def patterns_of(
     return patterns
 
 
+def correct_buffers(now: Tensor, sent: Tensor, mixed: Tensor, own_weight: float) -> None:
+    """b ← b + (``mixed`` − b as it was ``sent``), as for weights. So no step's update of a statistic is mixed away.
+
+    Where that would take a positive entry to zero or below, as it could a variance, b as it is now takes the place of
+    what was sent in the mix, with its ``own_weight``.
+    """
+    moved = now - sent
+    corrected = mixed + moved
+    loses_sign = (corrected <= 0) & (torch.minimum(torch.minimum(now, sent), mixed) > 0)
+    corrected = torch.where(loses_sign, torch.add(mixed, moved, alpha=own_weight), corrected)
+    corrected = torch.where(now == sent, mixed, corrected)
+    # What was sent as a placeholder, such as -inf or NaN, has no difference to correct.
+    torch.where((mixed == sent) | (~sent.isfinite() & now.isfinite()), now, corrected, out=now)
+
+
 class Mixer:
     """Mixes one worker or many at once, to the same bits. It works in chunks, and allocates only once.
 
@@ -70,22 +85,23 @@ class Mixer:
             torch.sub(mean, self._take(sent, columns, "other", wide), out=room)
             now.add_(room, alpha=alpha * total)
 
-    def combine(self, target: Pick, others: Sequence[Pick], weights: Sequence[float]) -> None:
-        """A convex combination, so that variances stay positive. Entries that are equal all round stay as they are."""
+    def mix_buffers(self, target: Pick, sent: Pick, others: Sequence[Pick], weights: Sequence[float]) -> None:
+        """See :func:`correct_buffers`. The mix of entries that were sent equal all round is exactly their value."""
         own_weight = 1 - sum(weights)
         for now, columns in self._chunks(target):
+            before = self._take(sent, columns, "sent", now.dtype)
             mixed = self._room("mean", now.dtype, now.shape)
             all_equal = self._room("all equal", torch.bool, now.shape).fill_(True)
             equal = self._room("equal", torch.bool, now.shape)
             if own_weight > 1e-12:
-                torch.mul(now, own_weight, out=mixed)
+                torch.mul(before, own_weight, out=mixed)
             else:
                 mixed.zero_()
             for other, weight in zip(others, weights, strict=True):
                 theirs = self._take(other, columns, "other", now.dtype)
                 mixed.add_(theirs, alpha=weight)
-                all_equal.logical_and_(torch.eq(theirs, now, out=equal))
-            torch.where(all_equal, now, mixed, out=now)
+                all_equal.logical_and_(torch.eq(theirs, before, out=equal))
+            correct_buffers(now, before, torch.where(all_equal, before, mixed, out=mixed), own_weight)
 
     def _chunks(self, target: Pick) -> Iterator[tuple[Tensor, slice | None]]:
         """Runs of the target's columns to change in place, each with its place. None is all columns."""

@@ -28,7 +28,7 @@ class Neighbours(Handle):
     """An exchange over a graph with the mixing matrix W, which ``world.neighbours`` declares.
 
     Each worker sends a vector v_k, and gets Σ_j W_kj (v_j − v_k), where every v is as it was sent and compressed. With
-    ``buffers``, each worker's floating-point buffers end as a convex combination of its own and its neighbours'. With
+    ``buffers``, each worker's floating-point buffers get the same term, unless it would cost them their sign. With
     ``copies``, v_k is the given vector less the worker's copy, and sending adds the compressed v_k to that copy.
     """
 
@@ -50,6 +50,7 @@ class Neighbours(Handle):
         self._before_sending(self._channel.name)
         self._require_idle()
         self._check_count(vectors)
+        self._check_entries(vectors)
         self._number = self._position.step // self._period if number is None else number
         with self._channel.starting():
             self._send(self._led(vectors, [replica.buffers for replica in self._rows.replicas]))

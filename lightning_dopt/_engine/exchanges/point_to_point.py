@@ -182,8 +182,8 @@ class PointToPoint(Neighbours):
     @override
     def _end(self, buffers: Mapping[int, Vector]) -> None:
         for index, piece in enumerate(self._messages.buffers, len(self._messages.weights)):
-            for target, _, others, weights in self._inputs(buffers, index, piece):
-                self._mixer.combine(target, others, weights)
+            for target, sent, others, weights in self._inputs(buffers, index, piece):
+                self._mixer.mix_buffers(target, sent, others, weights)
         self._forget_exchange()
 
     @override

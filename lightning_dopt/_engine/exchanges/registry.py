@@ -37,6 +37,10 @@ class Exchanges:
         for handle in self._in_flight().values():
             handle._receive()
 
+    @property
+    def have_started(self) -> bool:
+        return any(handle._has_started for handle in self._named.values())
+
     def shortest_period(self) -> int:
         return min((handle._period for handle in self._named.values()), default=0)
 

@@ -80,6 +80,14 @@ class RoundSource(IndexedSource):
             self._server_plan = shard_plan(loader, lambda dataset: [withheld(dataset)], context)
             self.server_steps = self._server_plan.batches_of(0)
 
+    def refuse_overlap(self) -> None:
+        samples, counts = np.unique(np.concatenate(list(map(np.unique, self.plan.shards))), return_counts=True)
+        if counts.max() > 1:
+            raise ValueError(
+                f"The clients' shards overlap: `partition` gives sample {samples[counts.argmax()]} to {counts.max()} of"
+                " them, and so it would not be hidden as one client's data is. Give each sample to one client."
+            )
+
     def _indices(self, plan: Round) -> Iterator[tuple[int, dict[int, list[int]]]]:
         """For each batch of each group: its number, and the samples of the clients that take it."""
         layout = self.context.layout
@@ -96,7 +104,6 @@ class RoundSource(IndexedSource):
 
     def batches_of(self, plan: Round) -> Iterator[Row]:
         """The server's batches if it trains here, and then a row for each step of each group of clients."""
-        self.warn_if_resized()
         if tensors := Tensors.of(self.loader):
             return (tensors.row(list(row.values())) for _, row in self._indices(plan))
         ahead, behind = tee(self._indices(plan))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
+from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.plans import Row
 from lightning_dopt._engine.exchanges.participants import Participants
@@ -21,6 +22,7 @@ from lightning_dopt._engine.federated.roster import ClientRoster
 from lightning_dopt._engine.federated.rule import FederatedRule
 from lightning_dopt._engine.federated.server import Server
 from lightning_dopt._engine.federated.store import ClientStore
+from lightning_dopt._engine.module.sandbox import keeping_metrics
 from lightning_dopt._engine.step import Passes
 from lightning_dopt._engine.training import Parts, started_in_a_turn
 from lightning_dopt._engine.turns import Turn
@@ -28,6 +30,7 @@ from lightning_dopt._engine.workers.health import Health
 from lightning_dopt._engine.workers.roster import Roster
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._stacks import are_finite
+from lightning_dopt.vector import Vector
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Federation:
 
     has_end_hook = False
     """The module's hook follows each of a client's batches, within the round."""
+    holds_consensus = True
 
     def __init__(self, rule: FederatedRule, parts: Parts) -> None:
         self._rule = rule
@@ -67,7 +71,7 @@ class Federation:
         self._transport = parts.rendezvous.transport
         self.server = Server(parts.workers, parts.layout.workers)
         self._store = ClientStore(parts.workers, self.server, parts.fresh_states)
-        self.roster: Roster = ClientRoster(parts.workers, self.server, self._store, self._transport)
+        self.roster: Roster = ClientRoster(parts.workers, self.server, self._store, self._transport, parts.ledger)
         self.health: Health = ServerHealth(parts, rule.compression, self.server)
         self.train_all: Callable[[list[Turn], bool, Passes | None], None] = _refuse_one_batch_for_all
         self.losses: dict[int, Tensor] = {}
@@ -82,6 +86,19 @@ class Federation:
     def size(self) -> int:
         return self.server.clients
 
+    def isolate(self) -> None:
+        self.source.refuse_overlap()
+        self.server.isolates_clients = True
+        self._turns.drops_logs = True
+        self._module.nested.shares_logs = False
+
+    def total(self, state: str, share: Callable[[int], float]) -> Vector:
+        self.require_all(state)
+        total = self._store.total(state, share)
+        for tensor in total.tensors:
+            Channel(state, self._transport).sum(tensor)
+        return total
+
     # A round
 
     def _current_source(self) -> RoundSource:
@@ -91,8 +108,13 @@ class Federation:
 
     def batches(self) -> Iterator[tuple[Row, bool]]:
         """It chooses the cohort. The one row holds the first client's first batch, for callbacks to see."""
-        self.source = self._current_source()
+        source = self._current_source()
+        if source is not self.source and self.server.isolates_clients:
+            source.refuse_overlap()
+        self.source = source
+        source.follow_loader()
         self._round = self._plan(self._position.batches)
+        self._position.is_idle = not (self._round.steps or source.server_steps or self.server.isolates_clients)
         batches = self.source.batches_of(self._round)
         first = list(islice(batches, 1))
         self._batches = chain(first, batches)
@@ -109,7 +131,14 @@ class Federation:
         if limit := self._feed.loaders().batch_limit:
             steps = {client: min(count, limit) for client, count in steps.items()}
         self.server.places = dict(sorted(spread(steps, self._store.homes, self._transport.size).items()))
-        return Round(steps, self.server.places, self._store.batches_taken, number, len(self._workers.rows.members))
+        return Round(steps, self.server.places, self._starts(steps, number), number, len(self._workers.rows.members))
+
+    def _starts(self, steps: dict[int, int], number: int) -> Mapping[int, int]:
+        if self._feed.loaders().repeats:
+            return {}
+        if self.server.isolates_clients:  # as if each had been in every round
+            return {client: number * count for client, count in steps.items()}
+        return self._store.batches_taken
 
     def begin_batch(self, row: Row) -> list[Turn]:
         """The batches go to the device as their clients come up."""
@@ -120,7 +149,6 @@ class Federation:
     def running(self, turns: list[Turn]) -> Iterator[None]:
         [self._shown] = turns
         self._due = ["server", "clients"] if self.source.server_steps else ["clients"]
-        self._turns.may_end_epoch = False
         self._workers.keeps_structure = True  # a process may have no client to notice a change with
         self._store.catch_up()
         try:
@@ -163,16 +191,18 @@ class Federation:
         self._store.load(list(steps))
         slots = self._store.loaded
         losses: dict[int, list[Tensor]] = {client: [] for client in steps}
+        stopped: set[int] = set()
         for index in range(max(steps.values())):
             row = next(self._batches)
             busy = [slot for slot in slots if index < steps[slot.index]]
             turns = [
                 Turn(slot, batch, index, key=(self._round.number, slot.index, index))
                 for slot, batch in zip(busy, row, strict=True)
+                if slot.index not in stopped
             ]
             for is_last, run in groupby(turns, key=lambda turn: turn.index + 1 == steps[turn.worker.index]):
                 alike = list(run)
-                self._train_batch(alike, row if len(alike) == len(row) else [], is_last)
+                stopped |= self._train_batch(alike, row if len(alike) == len(row) else [], is_last)
             for client in losses.keys() & self._turns.losses.keys():
                 losses[client].append(self._turns.losses.pop(client).reshape(()))
         self._module.capture()
@@ -185,17 +215,28 @@ class Federation:
             reports[slot.index] = _Report(loss, is_finite, None if scaler is None else scaler.get_scale())
         return dict(sorted(reports.items()))
 
-    def _train_batch(self, turns: list[Turn], row: Row, is_last: bool) -> None:
+    def _train_isolated(self, steps: dict[int, int]) -> dict[int, _Report]:
+        """What clients leave in their attributes is dropped when they are saved."""
+        with keeping_metrics(self._module) as updated:
+            reports = self._train(steps)
+        lists = [key[1] for slot in self._store.loaded for key, own in slot.attributes.items() if type(own) is list]
+        self._turns.dropped.update(updated, lists)
+        return reports
+
+    def _train_batch(self, turns: list[Turn], row: Row, is_last: bool) -> set[int]:
+        """Returns the clients that have asked to stop instead."""
         self._loop.set_last_batch(is_last)
         boundary = is_last or (turns[0].index + 1) % self._loop.accumulation() == 0
         with torch.enable_grad():
             self._turns.transfer(turns, row)
-            self._step.train(turns, boundary)
-            self._step.end_batch(turns)
-        if self._shown.output is None:
-            first = min(turns, key=lambda turn: turn.worker.index)
+            going = [turn for turn in turns if self._step.start_alone(turn)] if self._loop.has_start_hook else turns
+            self._step.train(going, boundary, starts=False)
+            self._step.end_batch(going)
+        if going and self._shown.output is None:
+            first = min(going, key=lambda turn: turn.worker.index)
             self._shown.batch = first.batch
             self._shown.output = first.output
+        return {turn.worker.index for turn in turns if turn not in going}
 
     def _count_compute(self, batches: Mapping[int, int], places: Mapping[int, int]) -> None:
         own = sum(count for client, count in batches.items() if places[client] == self._transport.rank)
@@ -227,7 +268,7 @@ class Federation:
         self._count_compute(self._round.steps, self._round.places)
         reports: dict[int, _Report] = {}
         for steps in self._round.client_groups(self._transport.rank):
-            trained = self._train(steps)
+            trained = self._train_isolated(steps) if server.isolates_clients else self._train(steps)
             slots = {slot.index: slot for slot in self._store.loaded}
             for client, report in trained.items():
                 self._module.activate(slots[client])
@@ -235,36 +276,41 @@ class Federation:
                 yield slots[client].replica.worker
                 self._rule_has_client = False
                 report.remembers = self._store.save(personal, server.keeps_optimizers, report.finite)
-                self._warn_of_own_scheduler()
+                self._refuse_own_scheduler()
             reports |= trained
         self._store.loaded = []
         self._share_reports(reports)
         self._fill_in_for_idle_processes()
 
-    def _warn_of_own_scheduler(self) -> None:
+    def _refuse_own_scheduler(self) -> None:
         settings = self._module.active.replica.settings
         if not self.server.keeps_optimizers and any(space.startswith("scheduler") for space, _ in settings):
-            self._transport.warn(
-                "A scheduler that `training_step` steps starts afresh with each client. Step it in"
-                " `on_train_epoch_end`, which runs once a round."
+            raise RuntimeError(
+                "A client's step has stepped a scheduler, which would start afresh with each client in each round. Step"
+                " it in `on_train_epoch_end`, which runs once a round, or let the clients keep their optimizers. For a"
+                " rate that does start afresh, set it from `batch_idx` in `on_train_batch_start`."
             )
 
     def _share_reports(self, own: dict[int, _Report]) -> None:
         store = self._store
         on_host = {k: replace(report, loss=report.loss.cpu(), finite=report.finite.cpu()) for k, report in own.items()}
         reports: dict[int, _Report] = {}
-        for theirs, unfrozen in self._transport.from_all((on_host, self._module.unfrozen_names())):
+        module = self._module
+        news = on_host, module.unfrozen_names(), module.own_buffers()
+        for theirs, unfrozen, buffers in self._transport.from_all(news):
             reports |= theirs
+            module.attributes.adopt(dict.fromkeys(buffers))
             for name in unfrozen:  # a process may have had no client
                 self._module.parameters[name].requires_grad_(True)
         reports = dict(sorted(reports.items()))
         self.losses = {client: report.loss for client, report in reports.items()}
         self.server.diverged = self.server.diverged or [k for k, report in reports.items() if not report.finite]
+        store.homes |= {client: self._round.places[client] for client, each in reports.items() if each.remembers}
+        if self.server.isolates_clients:
+            return
         store.first_scale = min((each.scale for each in reports.values() if each.scale), default=store.first_scale)
         for client, steps in self._round.steps.items():
             store.batches_taken[client] = store.batches_taken.get(client, 0) + steps
-            if reports[client].remembers:
-                store.homes[client] = self._round.places[client]
 
     def _fill_in_for_idle_processes(self) -> None:
         """A process may have had no client, and still takes part in callbacks and in syncing metrics."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.sums import weighted_change
 from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.exchanges.ledger import Ledger
 from lightning_dopt._engine.federated.server import Server
 from lightning_dopt._engine.federated.store import ClientStore, entries_in
 from lightning_dopt._engine.module.overlay import Key, Values
@@ -34,7 +35,10 @@ def _trimmed(record: Record, personal: set[str], keeps_optimizer: bool) -> Recor
 
 
 class ClientRoster:
-    def __init__(self, workers: Workers, server: Server, store: ClientStore, transport: Transport) -> None:
+    def __init__(
+        self, workers: Workers, server: Server, store: ClientStore, transport: Transport, ledger: Ledger
+    ) -> None:
+        self._ledger = ledger
         self._module = workers.module
         self._rows = workers.rows
         self._server = server
@@ -128,6 +132,8 @@ class ClientRoster:
             "personal": sorted(self._server.personal_names()),
             "optimizers": self._server.keeps_optimizers,
         }
+        if self._server.isolates_clients and not self._ledger.was_read:
+            return {"clients": clients, "traffic": None}  # which tells the sizes of the cohorts
         return {"clients": clients}
 
     def restore(self, codec: Records, saved: Record, start: Vector | None) -> list[str]:
@@ -138,7 +144,12 @@ class ClientRoster:
         store.batches_taken = {k: taken for k, taken in clients["batches_taken"].items() if k < server.clients}
         store.first_scale = clients["scale"]
         store.homes = dict(saved["homes"])
-        for client, record in sorted(saved["worker_states"].items()):
+        records = saved["worker_states"]
+        if server.isolates_clients:  # a checkpoint of format 2 has what it must not
+            store.batches_taken = {}
+            store.first_scale = None
+            records = {client: record | {"attributes": {}} for client, record in records.items()}
+        for client, record in sorted(records.items()):
             is_server = client == server.clients
             store.adopt(client, record if is_server else _trimmed(record, personal, server.keeps_optimizers))
         store.load_server()

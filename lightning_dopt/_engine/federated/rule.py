@@ -10,7 +10,7 @@ class FederatedRule(Rule):
     """A rule that may be federated. Its ``local_update`` then runs a round."""
 
     workers_per_round: int | None = None
-    """In a federated rule: the size of a cohort, if it is known. Room is made for that many, if they train at once."""
+    """In a federated rule: the size of a cohort, if it is fixed."""
     server_data: Any = None
     """In a federated rule: the part of the training set that is withheld for ``world.clients.train_server``."""
 
@@ -18,6 +18,10 @@ class FederatedRule(Rule):
     def is_federated(self) -> bool:
         """Whether the rule has ``choose_cohort``. A step is then a round, and ``workers`` counts the clients."""
         return type(self).choose_cohort is not FederatedRule.choose_cohort
+
+    def usual_cohort(self, workers: int) -> int | None:
+        """The clients to make room for, if they train at once. With None, a process takes 16 at a time."""
+        return self.workers_per_round
 
     def choose_cohort(self, round: int) -> Mapping[int, int]:
         """The clients of a round, counted from 0, each with its number of batches. Writing it makes a rule federated.

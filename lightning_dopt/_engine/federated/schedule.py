@@ -1,7 +1,7 @@
 """The schedule of a federated rule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from typing_extensions import override
@@ -13,6 +13,8 @@ from lightning_dopt._engine.federated.federation import Federation
 from lightning_dopt._engine.federated.rule import FederatedRule
 from lightning_dopt._engine.schedule import Assignment, Schedule
 from lightning_dopt._engine.training import Parts, Training
+
+_AT_ONCE_IF_UNKNOWN = 16
 
 
 class Rounds(Schedule):
@@ -32,7 +34,7 @@ class Rounds(Schedule):
 
     @override
     def held(self, layout: Layout, step: float = math.inf) -> Layout:
-        cohort = self._rule.workers_per_round or layout.workers
+        cohort = self._rule.usual_cohort(layout.workers) or min(layout.workers, _AT_ONCE_IF_UNKNOWN * layout.processes)
         each = min(self._clients_at_once, math.ceil(cohort / layout.processes))
         return Layout(each * layout.processes, layout.processes, layout.rank)
 
@@ -51,7 +53,9 @@ class Rounds(Schedule):
         return RoundSource(loader, context, rule.partition or "iid", rule.server_data)
 
     @override
-    def assign(self, homes: dict[int, int], saved: Mapping[str, Any], layout: Layout) -> Assignment:
+    def assign(
+        self, homes: dict[int, int], lost: Collection[int], saved: Mapping[str, Any], layout: Layout
+    ) -> Assignment:
         """Clients keep their numbers, and the server's is the next after theirs."""
         before = saved["workers"]
         numbers = {client: client for client in homes if client < min(before, layout.workers)}
@@ -60,7 +64,8 @@ class Rounds(Schedule):
             numbers[layout.workers] = before
             new_homes[layout.workers] = 0
         wanted = [client for client in numbers if new_homes[client] == layout.rank]
-        return Assignment(numbers, new_homes, wanted, fresh=list(range(before, layout.workers)))
+        fresh = [client for client in lost if client < min(before, layout.workers)]
+        return Assignment(numbers, new_homes, wanted, [*fresh, *range(before, layout.workers)])
 
     @override
     def training(self, parts: Parts) -> Training:

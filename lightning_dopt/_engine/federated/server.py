@@ -16,6 +16,7 @@ class Server:
         places: The process of each client in the round's cohort, in ascending order of the clients.
         personal: Glob patterns of the entries that stay with their client.
         keeps_optimizers: Whether a client keeps its optimizer's state.
+        isolates_clients: Whether only what the rule sends may leave a client.
         weight_of: A client's weight in the mean of the personal entries.
         diverged: The clients whose weights were not finite after their steps.
     """
@@ -28,6 +29,7 @@ class Server:
         self.places: dict[int, int] = {}
         self.personal: Sequence[str] = ()
         self.keeps_optimizers = False
+        self.isolates_clients = False
         self.weight_of: Callable[[int], float] = lambda client: 1
         self.diverged: list[int] = []
         self._module = workers.module.root

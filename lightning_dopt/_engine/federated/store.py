@@ -1,7 +1,7 @@
 """Clients that take turns in a few rows, and sit out as records on the host."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,6 +13,7 @@ from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.state import Worker, WorkerState
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._plain import on_host
+from lightning_dopt.vector import Vector
 
 
 def entries_in(record: Record) -> list[dict[str, Tensor]]:
@@ -78,9 +79,9 @@ class ClientStore:
             self._module.show(slot)
 
     def load_server(self) -> None:
-        """Between clients the module holds the server's model, and shows hooks the last client's attributes."""
+        """Between clients the module holds the server's model, and may show hooks the last client's attributes."""
         first, *others = self._rows.members
-        attributes = self._module.active.attributes
+        attributes = {} if self._server.isolates_clients else self._module.active.attributes
         self.loaded = []
         for slot in others:
             slot.attributes = {}
@@ -127,6 +128,9 @@ class ClientStore:
         """Save what the active client remembers, unless it is not ``sound``. Says whether there is any."""
         slot = self._module.active
         replica = slot.replica
+        if self._server.isolates_clients:
+            slot.attributes = {}
+            replica.scaler = None
         if not (personal or keeps_optimizer or slot.attributes or replica.scaler or self._has_declared_state()):
             return False
         if not sound:
@@ -143,9 +147,19 @@ class ClientStore:
         self.adopt(slot.index, {"buffers": own(slot.buffers.named), **codec.of_attributes(slot), "replica": state})
         return True
 
+    def total(self, state: str, share: Callable[[int], float]) -> Vector:
+        """This process's part of the weighted sum of a declared state."""
+        total = Vector.flat(self._rows.stores[state].rows[0].schema)
+        term = total.clone()
+        for client, record in sorted(self.records.items()):
+            if client < self._server.clients:
+                own = record["replica"].get("state", {}).get(state, {})
+                total.add_(term.zero_().load(own), alpha=share(client))
+        return total
+
     def adopt(self, client: int, record: Record) -> None:
         module = self._module
         self.records[client] = record
-        module.nested.find_places(record.get("nested", {}), module.parameters)
+        module.nested.find_places(record.get("nested", {}))
         self._rebound["attributes"] |= module.attributes.adopt(record["attributes"]).keys()
         self._rebound["settings"] |= module.optimizers.settings.adopt(record["replica"].get("settings", {})).keys()

@@ -1,6 +1,5 @@
 """Frozen weights: stored once per process, until a worker writes to one (a BYOL target, an EMA teacher)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -40,10 +39,9 @@ class Frozen:
     on the host, and a weight that turns out to be only read in that way is left to the ``WriteCounters``.
     """
 
-    def __init__(self, device: torch.device, takes_turns: bool, warn: Callable[[str], None]) -> None:
+    def __init__(self, device: torch.device, takes_turns: bool) -> None:
         self._device = device
         self._takes_turns = takes_turns
-        self._warn = warn
         self.parameters: dict[str, Tensor] = {}
         self.originals: dict[str, Tensor] = {}
         """For each weight that some replica has written, the value that the others have."""
@@ -138,11 +136,10 @@ class Frozen:
         for name in self._check(unseen):
             written[name] = self.parameters[name].data
             if self._takes_turns:
-                self.originals[name] = written[name].clone()
-                self._warn(
+                raise RuntimeError(
                     f"The frozen weight `{name}` was changed by a kernel of its own or through an old alias, which is"
-                    " noticed only now. Until now the workers of a process have shared it, so the result depends on the"
-                    " number of processes. Register it as a buffer, or write to it from the first step on."
+                    " noticed only now. Until now the workers of a process have shared it, which they must not."
+                    " Register it as a buffer, or write to it from the first step on."
                 )
 
     def close(self) -> None:

@@ -1,33 +1,62 @@
 """All that can be reached from a module, with a path to each thing."""
 
 import functools
-import logging
+import io
 import types
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
-_LARGEST = 4096  # a longer container is data, such as a vocabulary
-_DEEPEST = 6
 # Metrics add up over a process's workers, and optimizers are swapped whole.
-_CLOSED = (Metric, Optimizer, LRScheduler, Dataset, DataLoader, type, types.ModuleType, logging.Logger)
+_CLOSED = (Metric, Optimizer, LRScheduler, type, types.ModuleType, types.FunctionType, types.MethodType, io.IOBase)
+_SURROUNDINGS = (
+    *("asyncio", "concurrent", "enum", "logging", "multiprocessing", "pathlib", "queue", "threading", "unittest"),
+    *("torch._dynamo", "torch.cuda", "torch.distributed", "torch.fx", "torch.jit", "torch.profiler", "torch.utils"),
+    *("lightning", "lightning_dopt", "lightning_fabric", "pytorch_lightning"),
+    *("datasets", "litdata", "torchdata"),
+    *("matplotlib", "mlflow", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"),
+)
+"""Packages whose objects are no state of a module's: threads, compilers, the training loop, data and loggers."""
 _MODULE_INTERNALS = {name for name in vars(nn.Module()) if "hook" not in name}
+_HOOKS = {name for name in vars(nn.Module()) if "hook" in name}
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+ATOMS = (types.NoneType, int, float, complex, str, bytes)
+
+
+def _is_closed(value: Any) -> bool:
+    kind: Any = type(value)
+    return _is_closed_class(kind)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_closed_class(kind: Any) -> bool:
+    if issubclass(kind, _CLOSED):
+        return True
+    packages = tuple(f"{package}." for package in _SURROUNDINGS)
+    return not issubclass(kind, nn.Module) and any(f"{base.__module__}.".startswith(packages) for base in kind.__mro__)
 
 
 def holder_of(value: Any) -> dict[Any, Any] | list[Any] | None:
     """The dict or list whose entries are rebound when ``value`` is changed."""
     if isinstance(value, dict | list):
-        return value if len(value) <= _LARGEST else None
-    closed = isinstance(value, (*_CLOSED, types.FunctionType, types.MethodType))
-    fields = None if closed else getattr(value, "__dict__", None)
-    return fields if isinstance(fields, dict) and len(fields) <= _LARGEST else None
+        return value
+    fields = None if _is_closed(value) else getattr(value, "__dict__", None)
+    return fields if isinstance(fields, dict) else None
+
+
+def slots_of(value: Any) -> dict[str, Any]:
+    """The attributes that a class with ``__slots__`` keeps in place of a dict."""
+    if not hasattr(type(value), "__slots__") or isinstance(value, Tensor) or _is_closed(value):
+        return {}
+    members = (each for kind in type(value).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
+    names = [member.__name__ for member in members if isinstance(member, types.MemberDescriptorType)]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def hooks_on(tensor: Tensor) -> list[Any]:
@@ -41,43 +70,58 @@ def _is_filled(cell: types.CellType) -> bool:
         return False
 
 
-def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+def _children(value: Any, closures: bool) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, types.MethodType):
         yield "__self__", value.__self__
-    elif isinstance(value, types.FunctionType):
+    elif isinstance(value, types.FunctionType) and closures:
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         yield from ((name, cell.cell_contents) for name, cell in cells if _is_filled(cell))
+    elif isinstance(value, functools.partial) and isinstance(value.func, type) and not closures:
+        return  # a factory's arguments
     elif isinstance(value, functools.partial):
         yield from enumerate((value.func, *value.args, *value.keywords.values()))
     elif isinstance(value, list | tuple | deque):
-        if len(value) <= _LARGEST:
-            yield from enumerate(value)
-    elif isinstance(holder := holder_of(value), dict):
-        yield from list(holder.items())
+        yield from enumerate(value)
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        yield from enumerate(value.flat)
+    elif not isinstance(value, Iterator):
+        if isinstance(holder := holder_of(value), dict):
+            yield from list(holder.items())
+        yield from slots_of(value).items()
     if isinstance(value, Tensor):
         yield from ((f"hook{number}", hook) for number, hook in enumerate(hooks_on(value)))
 
 
-def reach(module: nn.Module, ignored: Collection[str], closed: Collection[Any]) -> Iterator[tuple[str, Any]]:
+def names_in(module: nn.Module) -> dict[int, str]:
+    """By its ``id``, the name of each parameter and layer. It stands in a path where that is a dict's key."""
+    return {id(each): name for name, each in (*module.named_modules(), *module.named_parameters())}
+
+
+def reach(
+    module: nn.Module,
+    ignored: Collection[str],
+    closed: Collection[Any],
+    closures: bool = True,
+) -> Iterator[tuple[str, Any]]:
     """Parameters, and what the module's attributes lead to. It skips ``ignored`` attributes and ``closed`` objects."""
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    names = names_in(module)
     seen = {id(each) for each in (*module.modules(), *closed)}
-    queue: deque[tuple[str, Any, int]] = deque((name, p, 0) for name, p in module.named_parameters())
+    queue: deque[tuple[str, Any]] = deque(module.named_parameters())
     for prefix, owner in module.named_modules():
         if isinstance(owner, Metric):
             continue
-        own = ((k, v) for k, v in vars(owner).items() if k not in ignored and k not in _MODULE_INTERNALS)
-        queue.extend((f"{prefix}.{key}".lstrip("."), value, 0) for key, value in own)
+        for key, value in vars(owner).items():
+            path = f"{prefix}.{key}".lstrip(".")
+            if key in _HOOKS and isinstance(value, dict):
+                queue.extend((f"{path}.{number}", hook) for number, hook in enumerate(value.values()))
+            elif key not in ignored and key not in _MODULE_INTERNALS:
+                queue.append((path, value))
     while queue:
-        path, value, depth = queue.popleft()
-        if value is None or isinstance(value, int | float | str | bytes) or id(value) in seen:
+        path, value = queue.popleft()
+        if isinstance(value, ATOMS) or id(value) in seen:
             continue
         seen.add(id(value))
         yield path, value
-        if depth == _DEEPEST:
-            continue
-        for key, child in _children(value):
-            if not (isinstance(key, str) and key in ignored):
-                queue.append(
-                    (f"{path}.{names.get(id(key), key)}", child, 0 if isinstance(child, nn.Module) else depth + 1)
-                )
+        for key, child in _children(value, closures):
+            if not isinstance(child, ATOMS) and not (isinstance(key, str) and key in ignored):
+                queue.append((f"{path}.{names.get(id(key), key)}", child))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_dopt._engine.loop import ModuleCalls
 from lightning_dopt._engine.module.optimizers import settings_of
@@ -63,3 +63,29 @@ def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], att
         for name in names:
             shown[name].data.copy_(before[name])
         module.show_attributes(module.active.attributes)
+
+
+@contextmanager
+def keeping_metrics(module: WorkerModule) -> Iterator[list[str]]:
+    """Undo what is added to the module's metrics in here. The list that it gives then names the classes of those."""
+    metrics = module.nested.metrics
+    counts = [metric.update_count for metric in metrics]
+    snapshots = [Snapshot(metric) for metric in metrics]
+    updated: list[str] = []
+    try:
+        yield updated
+    finally:
+        updated += [type(m).__name__ for m, count in zip(metrics, counts, strict=True) if m.update_count != count]
+        for snapshot in snapshots:
+            snapshot.restore()
+
+
+@contextmanager
+def keeping_settings(module: WorkerModule) -> Iterator[None]:
+    """Undo what is done in here to the settings of optimizers and schedulers."""
+    spaces = module.optimizers.settings.spaces.values()
+    snapshot = Snapshot(nn.Module(), spaces, [value for space in spaces for key, value in space.items() if key == "lr"])
+    try:
+        yield
+    finally:
+        snapshot.restore()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -14,13 +15,13 @@ from lightning_dopt._engine.module.binding import Binding, scan_buffers
 from lightning_dopt._engine.module.frozen import Frozen
 from lightning_dopt._engine.module.nested import SPACE, Nested
 from lightning_dopt._engine.module.optimizers import Optimizers
-from lightning_dopt._engine.module.overlay import Key, Overlay, Values
-from lightning_dopt._engine.module.reach import reach
+from lightning_dopt._engine.module.overlay import Key, Overlay, Values, rebound
+from lightning_dopt._engine.module.reach import ATOMS, reach
 from lightning_dopt._engine.module.snapshot import Snapshot
 from lightning_dopt._engine.module.ties import Tie
 from lightning_dopt._engine.workers.state import ReplicaState, WorkerState
 
-_SEARCHED_BATCHES = 3
+_FIRST_BATCHES = 3
 
 
 class WorkerModule:
@@ -58,10 +59,12 @@ class WorkerModule:
         self.takes_turns = takes_turns
         self.warn = warn
         self.attributes = Overlay(unwatched)
-        self.frozen = Frozen(device, takes_turns, warn)
-        self.nested = Nested(self.attributes, self.reachable, warn)
-        self.searching = _SEARCHED_BATCHES
-        """The batches for which steps are still searched for state. It starts again when the model changes."""
+        self.frozen = Frozen(device, takes_turns)
+        self.nested = Nested(root, self.attributes, self._shared_objects, warn)
+        self.searching = _FIRST_BATCHES
+        """The batches left in which checks may wait for the device. It starts again when the model changes."""
+        self.written_in_steps: set[str] = set()
+        """The weights that steps write to, where workers share them."""
         self._find_ties = find_ties
         self._unwatched = unwatched
         self._outsiders = outsiders
@@ -105,6 +108,7 @@ class WorkerModule:
                 if isinstance(layer._buffers, dict):  # a TorchScript module's is a wrapper
                     spaces[f"{name}:buffers"] = layer._buffers
         self.attributes.watch(spaces, [worker.attributes for worker in workers])
+        self.nested.is_stale = True
 
     def edits(self, reference: Mapping[str, Digest]) -> dict[str, Tensor]:
         """The module's entries that differ from ``reference``, or are new. A renamed one is the same entry."""
@@ -125,6 +129,10 @@ class WorkerModule:
     def unfrozen_names(self) -> list[str]:
         """Of the weights that are trained now, and have no rows yet."""
         return [name for name, parameter in self.frozen.parameters.items() if parameter.requires_grad]
+
+    def own_buffers(self) -> list[Key]:
+        """Those that some worker has replaced, or registered, so that they are attributes of its own."""
+        return [key for key in self.attributes.defaults if key[0].endswith(":buffers")]
 
     def param_groups(self) -> dict[str, dict[str, Any]]:
         """For each weight that an optimizer steps, its group of settings."""
@@ -148,12 +156,11 @@ class WorkerModule:
         self.show_attributes(worker.attributes)
         self.optimizers.show(worker.replica)
         self.set_gradients(worker.gradients)
-        self._look()
 
     def show_attributes(self, own: Values) -> None:
         self.attributes.show(own)
         if self.nested.slots:
-            self.nested.show(own)
+            self.nested.show(between_steps=not self._in_step)
 
     def set_gradients(self, gradients: Mapping[Tensor, Tensor | None]) -> None:
         for parameter in self.parameters.values():
@@ -171,9 +178,7 @@ class WorkerModule:
         """What the module did since the last capture is the active worker's."""
         worker = self.active
         self.reclaim()
-        has_looked = self._compare()
-        if self.nested.slots:
-            self.nested.read(in_step=True)
+        self.read_nested(worker.index)
         self.attributes.capture(worker.attributes)
         if replaced := self.buffers.replaced:
             for key, value in worker.attributes.items():
@@ -181,10 +186,11 @@ class WorkerModule:
                     worker.attributes[key] = replaced[id(value)]
                     self.attributes.put(key, worker.attributes[key])
             replaced.clear()
-        if has_looked:
-            self._look()
         self.optimizers.capture(worker.replica)
-        worker.gradients = {p: gradient for p in self.parameters.values() if (gradient := p.grad) is not None}
+        self.capture_gradients()
+
+    def capture_gradients(self) -> None:
+        self.active.gradients = {p: gradient for p in self.parameters.values() if (gradient := p.grad) is not None}
 
     def reclaim(self) -> None:
         """The part of :meth:`capture` that brings weights and buffers home."""
@@ -220,16 +226,14 @@ class WorkerModule:
         With ``watch``, a new object among the attributes counts as a change of the model.
         """
         owners = [worker.attributes for worker in workers]
-        if self.nested.slots:
-            self.nested.read(in_step=False)
+        self.read_nested(None, may_wait=watch)
         changed = self.attributes.share(owners, assigned)
         values = [self.attributes.get(key) for key in changed if key[0] != SPACE]
-        has_objects = not all(value is None or isinstance(value, int | float | str) for value in values)
-        has_lost = (watch or has_objects) and self.nested.forget_lost(owners)
-        if has_lost or (watch and has_objects):
+        has_objects = not all(isinstance(value, ATOMS) for value in values)
+        if watch and has_objects:
             self.search_again()
-        if changed and self.nested.slots:
-            self.nested.show(self.active.attributes)
+        if has_objects or self.nested.is_stale:
+            self.survey(owners)
         if self.searching:
             self.optimizers.note(self.reachable().values())
         self.optimizers.share(replicas)
@@ -240,14 +244,16 @@ class WorkerModule:
         if self.frozen.parameters:
             self.frozen.arm()
         self._in_step = True
-        self._look()
+        if self.nested.slots:
+            self.nested.show(between_steps=False)
 
     def end_step(self) -> None:
         try:
             self.capture()
         finally:
             self._in_step = False
-            self._compare()
+            if self.nested.slots:
+                self.nested.show(between_steps=True)
             if self.frozen.is_armed:
                 self.frozen.disarm()
 
@@ -280,29 +286,40 @@ class WorkerModule:
     def snapshot(self, spaces: Iterable[dict[str, Any]] = ()) -> Snapshot:
         """Of all that a forward pass may change, and of some further dicts."""
         own = [self.attributes.get(key) for key in self.attributes.defaults]
-        return Snapshot(self.root, spaces, own, self.nested.snapshot())
+        self.read_nested(self.active.index if self._in_step else None)
+        return Snapshot(self.root, spaces, own, partial(self.nested.undo, may_wait=self.searching > 0))
 
-    # The search for state below the attributes
+    # State below the attributes
 
     def reachable(self) -> dict[str, Any]:
-        """What a worker has rebound is its own, whatever is done to it."""
-        own = self.active.attributes if self._in_step else {}
-        return dict(reach(self.root, self._unwatched, [*self._outsiders, *own.values()]))
+        return dict(reach(self.root, self._unwatched, self._outsiders))
+
+    def _shared_objects(self, but: Collection[Any]) -> dict[str, Any]:
+        return dict(reach(self.root, self._unwatched, [*self._outsiders, *but], closures=False))
+
+    def survey(self, owners: list[Values]) -> None:
+        """List what steps could change. What a worker has rebound is its own already, whatever is done to it."""
+        self.show_attributes({})
+        frozen = self.frozen.parameters if self.takes_turns else {}
+        self.nested.survey([*self.parameters.values(), *self.buffers.tensors], frozen, owners)
+        self.show_attributes(self.active.attributes)
+
+    def read_nested(self, worker: int | None, may_wait: bool = False) -> None:
+        nested = self.nested
+        if nested.has_more or rebound(nested.dicts, nested.copies):
+            nested.read(worker, may_wait or self.searching > 0)
+
+    def refuse_hidden_writes(self) -> None:
+        """Where the run waits for the device anyway."""
+        if self.takes_turns and self.nested.has_more and (paths := self.nested.hidden_writes()):
+            raise RuntimeError(
+                f"`{paths[0]}` was changed through `.data` or by a kernel of its own, which on a GPU can't be seen"
+                " without a wait. So the workers of a process have shared it. Write to the tensor itself, under"
+                " `torch.no_grad()`, or register it as a buffer."
+            )
 
     def search_again(self) -> None:
-        self.searching = _SEARCHED_BATCHES
-
-    def _look(self) -> None:
-        if self.searching and self._in_step:
-            own = self.active.attributes.values()
-            self.nested.look(self.parameters, (*self.parameters.values(), *self.buffers.tensors, *own))
-
-    def _compare(self) -> bool:
-        """Says whether there was a look to compare with."""
-        if self.nested.last_look is None:
-            return False
-        self.nested.compare(self.active.index, self.active.attributes)
-        return True
+        self.searching = _FIRST_BATCHES
 
     def close(self) -> None:
         self.frozen.close()

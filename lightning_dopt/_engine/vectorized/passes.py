@@ -1,6 +1,6 @@
 """The bookkeeping around the pure step: the workers' state goes in as stacks, and what comes out goes back to them."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -27,6 +27,16 @@ class Result(NamedTuple):
     stacks: Stacks
     factors: Tensor | float
     """What each worker's loss was multiplied by."""
+
+
+def _consecutive(turns: Iterable[Turn]) -> list[list[Turn]]:
+    """Runs of turns with no row between theirs."""
+    runs: list[list[Turn]] = []
+    for turn in turns:
+        if not runs or turn.worker.replica.row > runs[-1][-1].worker.replica.row + 1:
+            runs.append([])
+        runs[-1].append(turn)
+    return runs
 
 
 class BatchedPasses:
@@ -74,7 +84,7 @@ class BatchedPasses:
         if turns and turns[0].stack is not None and (self._loop.has_start_hook or not turns[0].is_as_stacked()):
             for turn in turns:
                 turn.stack = None
-        runs = [list(run) for _, run in groupby(turns, self._outline)]
+        runs = [run for _, alike in groupby(turns, self._outline) for run in _consecutive(alike)]
         if len(runs) == len(self._rows.members) > 3 and self._module.searching and turns[0].index == 0:
             self._module.warn(
                 "`vectorize` finds no two workers alike, so it gains nothing. Their batches, and the attributes that"

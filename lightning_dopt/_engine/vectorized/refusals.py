@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_dopt import _seeds
 from lightning_dopt._changes import Watch
 from lightning_dopt._engine.comm.transport import is_device_error
+from lightning_dopt._engine.module.contents import GENERATORS
 from lightning_dopt._engine.module.reach import holder_of
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._structures import tensors_of
@@ -99,32 +100,27 @@ def explaining(module: nn.Module) -> Iterator[None]:
         raise refusal(f"{line} fails under `torch.func.vmap`: {reason}", way_out) from error
 
 
-def _state_of(generator: Any) -> str:
-    if isinstance(generator, np.random.Generator):
-        return repr(generator.bit_generator.state)
-    return repr(generator.getstate() if isinstance(generator, random.Random) else generator.get_state()[1:3])
-
-
 @contextmanager
 def drawing_only_from_torch(seed: int, module: WorkerModule) -> Iterator[None]:
-    """It seeds the global streams. In the first batches it also watches the module's own generators."""
+    """It seeds the global streams."""
     _seeds.seed_globals(seed, module.device)
-    kinds = np.random.Generator | np.random.RandomState | random.Random
-    reachable = module.reachable() if module.searching else {}
-    own = {path: (each, _state_of(each)) for path, each in reachable.items() if isinstance(each, kinds)}
     yield
     after = random.random(), np.random.random()  # noqa: NPY002
     _seeds.seed_globals(seed)
-    drawn = [f"`{path}`" for path, (generator, state) in own.items() if _state_of(generator) != state]
+    drawn = []
     if after[0] != random.random():
         drawn.append("Python's `random`")
     if after[1] != np.random.random():  # noqa: NPY002
         drawn.append("NumPy's `random` generator")
     if drawn:
-        raise refusal(
-            f"the step draws from {drawn[0]}, which would give all workers the same numbers",
-            "Draw from torch, or in the data set or `on_after_batch_transfer`",
-        )
+        raise _drawing_from(drawn[0])
+
+
+def _drawing_from(generator: str) -> NotVectorizable:
+    return refusal(
+        f"the step draws from {generator}, which would be one stream for all workers",
+        "Draw from torch's global generator, or in the data set or `on_after_batch_transfer`",
+    )
 
 
 def by_another_name(name: str) -> NotVectorizable:
@@ -160,30 +156,22 @@ def _keeping_settings(module: WorkerModule) -> Iterator[None]:
 
 
 def _numbers_in(value: Any) -> dict[Any, float]:
-    holder = holder_of(value) or {}
-    entries = holder.items() if isinstance(holder, dict) else enumerate(holder)
+    entries = getattr(value, "__dict__", {}).items()
     return {key: entry for key, entry in entries if isinstance(entry, int | float) and entry == entry}
 
 
 @contextmanager
-def _watching_helpers(module: WorkerModule) -> Iterator[None]:
-    """In the first batches: an iterator or a counter that all workers share moves once, and not once for each."""
+def _watching_iterators(module: WorkerModule) -> Iterator[None]:
+    """In the first batches: an iterator, which all workers share, moves once and not once for each."""
     found = module.reachable() if module.searching else {}
-    before = {path: _numbers_in(value) for path, value in found.items()}
+    iterators = {path: each for path, each in found.items() if isinstance(each, Iterator)}
+    before = {path: _numbers_in(each) for path, each in iterators.items() if not isinstance(each, io.IOBase)}
     yield
-    for path, value in found.items():
-        now = _numbers_in(value)
-        moved = [key for key, number in before[path].items() if now.get(key, number) != number]
-        is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-        if is_iterator and moved:
+    for path, numbers in before.items():
+        if _numbers_in(iterators[path]) != numbers:
             raise refusal(f"the step takes from the iterator `{path}`", _TAKE_IN_A_HOOK)
-        if is_iterator and holder_of(value) is None:  # such as a generator, which does not show how far it is
+        if not numbers:  # such as a generator, which does not show how far it is
             module.warn(f"If the step takes from `{path}`, `vectorize` gives all workers one item. {_TAKE_IN_A_HOOK}.")
-        elif moved:
-            module.warn(
-                f"The step changes `{path}.{moved[0]}`. Under `vectorize` that happens once for all workers, and not"
-                " once for each. If the loss depends on it, use `global_step` or an attribute of the module."
-            )
 
 
 def _stands_for_all(value: Any) -> bool:
@@ -212,17 +200,26 @@ def _check_leftovers(module: WorkerModule) -> None:
 @contextmanager
 def checking_the_step(module: WorkerModule, index: int) -> Iterator[None]:
     """Around any mapped step on the ``index``-th batch of an epoch."""
-    with _keeping_settings(module), _watching_helpers(module):
+    module.read_nested(module.active.index)
+    with _keeping_settings(module), _watching_iterators(module):
         yield
-    if module.searching or index == 0:
+    changed, has_collected = module.nested.peek(may_wait=module.searching > 0)
+    if changed or has_collected or module.searching or index == 0:
         _check_leftovers(module)
+    for path, value in changed.items():
+        if isinstance(value, GENERATORS):
+            raise _drawing_from(f"`{path}`")
+        raise refusal(
+            f"the step changes `{path}` in place, which would happen once for all workers",
+            "Keep it in a buffer or directly in an attribute of the module, or change it in a batch hook",
+        )
 
 
 @contextmanager
 def changing_no_shared_state(module: WorkerModule, shared_weights: Mapping[str, Tensor]) -> Iterator[None]:
     """What the step changes in place is changed once, where each worker should have changed its own."""
     watch = Watch(shared_weights, by_value=False)
-    before = {*module.nested.places(), *module.frozen.originals}
+    before = set(module.frozen.originals)
     try:
         yield
     finally:  # the backward pass may have failed for it
@@ -230,5 +227,5 @@ def changing_no_shared_state(module: WorkerModule, shared_weights: Mapping[str, 
             cause = f"the step writes to a weight that the workers share, `{written[0]}`"
             raise refusal(cause, "Write in a batch hook")
     module.capture()
-    if changed := {*module.nested.places(), *module.frozen.originals} - before:
+    if changed := module.frozen.originals.keys() - before:
         raise refusal(f"the step changes `{min(changed)}` in place", "Register it as a buffer")

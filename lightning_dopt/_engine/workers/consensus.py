@@ -41,7 +41,7 @@ class Display:
         for binding, vector in self._shown:
             binding.point(vector)
         module.set_gradients({})
-        self._state_edits = StateEdits(rows.replicas, module.warn)
+        self._state_edits = StateEdits(rows.replicas)
         self._reference: dict[str, Digest] = {}
         self._assigned: dict[Key, bool] = {}
 
@@ -78,7 +78,8 @@ class Display:
     def _bring_weights_home(self) -> None:
         """The workers' own weights are not watched, so a hook or an RNN that has moved one would lose its value."""
         [(_, weights), *_] = self._shown
-        for name, parameter in self._module.root.named_parameters():
+        # By the names that they have rows under, since pruning renames them.
+        for name, parameter in (dict(self._module.root.named_parameters()) | self._module.weights.named).items():
             home = weights.named.get(name)
             fits = home is not None and (home.shape, home.dtype) == (parameter.shape, parameter.dtype)
             if home is not None and fits and parameter.data_ptr() != home.data_ptr():

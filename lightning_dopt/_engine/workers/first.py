@@ -7,12 +7,13 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.module.nested import Place
 from lightning_dopt._engine.module.overlay import Key
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.records import Records
 from lightning_dopt._engine.workers.workers import Workers
 
-_LEFT: WeakKeyDictionary[nn.Module, tuple[list[Key], dict[str, bool]]] = WeakKeyDictionary()
+_LEFT: WeakKeyDictionary[nn.Module, tuple[list[Key], dict[str, Place]]] = WeakKeyDictionary()
 
 
 def note_own_attributes(module: WorkerModule) -> None:
@@ -27,7 +28,7 @@ def start_from_first(workers: Workers, transport: Transport) -> None:
     if transport.alone():
         return
     codec = Records(workers.rows, module)
-    module.nested.find_places(places, module.parameters)
+    module.nested.find_places(places)
     own = codec.of_values({key: module.attributes.get(key) for key in keys if key[0] in module.attributes.spaces})
     codec.into_common(*transport.from_first((own, places)))
     module.show(module.active)

@@ -1,17 +1,20 @@
-"""Buffers that get their shape in the first steps: those that start as None, and those of quantization."""
+"""Buffers that get their shape in a step: those that it registers, those that start as None, and quantization's."""
 
 from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.comm.sums import weighted_change
-from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.module.overlay import Key
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.roster import Roster
 from lightning_dopt._engine.workers.workers import Workers
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+)
 _BATCHES = 3
 
 
@@ -22,49 +25,70 @@ def _name_of(key: Key) -> str:
 class LateBuffers:
     """At first such a buffer is an attribute of its worker. Once all workers have it, it joins the other buffers.
 
-    That needs agreement, so it is tried only in the first batches, and only if the module has any that may be late.
+    That needs agreement, which is sought for a few batches: at the start if the module has a placeholder, and whenever
+    a step has made such a buffer.
     """
 
-    def __init__(self, workers: Workers, transport: Transport, roster: Roster) -> None:
+    def __init__(self, workers: Workers, rendezvous: Rendezvous, roster: Roster, are_averaged: bool) -> None:
         self._workers = workers
         self._module = workers.module
-        self._transport = transport
+        self._rendezvous = rendezvous
         self._roster = roster
-        self._left = _BATCHES
-        self.keys = [
-            (f"{prefix}:buffers", key)
-            for prefix, owner in self._module.root.named_modules()
-            if isinstance(owner._buffers, dict) and not isinstance(owner, (*_NORMS, nn.SyncBatchNorm))
+        self._are_averaged = are_averaged
+        self._left_apart: set[Key] = set()
+        has_placeholder = any(
+            self._may_be_late(owner, key, buffer)
+            for owner in self._module.root.modules()
+            if isinstance(owner._buffers, dict)
             for key, buffer in owner._buffers.items()
-            if key not in owner._non_persistent_buffers_set and (buffer is None or buffer.numel() <= 1)
-        ]
-        """Those that may yet be late. Without any, there is nothing to settle."""
+        )
+        self.batches_left = _BATCHES if has_placeholder else 0
+        """Those in which the processes will still agree."""
+
+    @staticmethod
+    def _may_be_late(owner: nn.Module, key: str, first: object) -> bool:
+        is_placeholder = not isinstance(first, Tensor) or first.numel() <= 1
+        return is_placeholder and key not in owner._non_persistent_buffers_set and not isinstance(owner, _NORMS)
+
+    def _pending(self) -> list[Key]:
+        module = self._module
+        owners = {key: module.root.get_submodule(key[0].removesuffix(":buffers")) for key in module.own_buffers()}
+        late = (key for key, each in owners.items() if self._may_be_late(each, key[1], module.attributes.defaults[key]))
+        return [key for key in late if key not in self._left_apart]
 
     def settle(self) -> None:
         """After the workers' update, so that an exchange of the same step has them."""
-        if self._left:
-            self._left -= 1
-            self._join(self._transport.from_all({key: self._roster.own_values(key) for key in self.keys}))
-        for key in [key for key in self.keys if not self._left and key in self._module.attributes.defaults]:
-            self.keys.remove(key)
-            self._module.warn(
-                f"The buffer `{_name_of(key)}` got its shape late or in only some workers, so each keeps its own and it"
-                " is never averaged. Register it with its full shape."
-            )
+        pending = self._pending()
+        if not self.batches_left:
+            if not pending:
+                return
+            if self._rendezvous.absent(f"the code that makes the buffer `{_name_of(pending[0])}`"):
+                raise _not_in_all(pending[0])
+            self.batches_left = _BATCHES
+        self.batches_left -= 1
+        values: dict[Key, dict[int, Tensor]] = {}
+        for theirs in self._rendezvous.transport.from_all({key: self._roster.own_values(key) for key in pending}):
+            for key, own in theirs.items():
+                values.setdefault(key, {}).update(own)
+        apart = values.keys() - self._join(dict(sorted(values.items())))
+        if not self.batches_left:
+            self._left_apart |= apart
+            for key in sorted(apart):
+                if self._are_averaged and any(value.is_floating_point() for value in values[key].values()):
+                    raise _not_in_all(key)
 
-    def _join(self, everyones: list[dict[Key, dict[int, Tensor]]]) -> None:
+    def _join(self, everyones: Mapping[Key, dict[int, Tensor]]) -> set[Key]:
         module = self._module
+        weights = self._roster.contributors()
         joined = {}
-        for key in self.keys:
-            values = dict(sorted(pair for theirs in everyones for pair in theirs[key].items()))
-            weights = self._roster.contributors()
-            if values and values.keys() >= weights.keys() and len({(v.shape, v.dtype) for v in values.values()}) == 1:
+        for key, values in everyones.items():
+            is_in_all = bool(weights) and values.keys() >= weights.keys()
+            if is_in_all and len({(value.shape, value.dtype) for value in values.values()}) == 1:
                 joined[key] = values
                 self._roster.forget(key)
                 module.attributes.defaults.pop(key, None)
                 module.attributes.put(key, _mean(values, weights).to(module.device))
         if joined:
-            self.keys = [key for key in self.keys if key not in joined]
             own = {
                 member: {
                     _name_of(key): values[member.index] for key, values in joined.items() if member.index in values
@@ -72,6 +96,14 @@ class LateBuffers:
                 for member in self._workers.rows.members
             }
             self._workers.restructure_in_step(own)
+        return set(joined)
+
+
+def _not_in_all(key: Key) -> RuntimeError:
+    return RuntimeError(
+        f"Steps have made the buffer `{_name_of(key)}` in only some workers, or with different shapes, so it can't be"
+        " averaged. Register it with its full shape, or with `persistent=False` if each worker is to keep its own."
+    )
 
 
 def _mean(values: Mapping[int, Tensor], weights: Mapping[int, float]) -> Tensor:

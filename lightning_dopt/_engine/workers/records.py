@@ -1,13 +1,15 @@
 """Workers' state as plain records, for checkpoints and for workers that sit out. docs/checkpoints.md has the format."""
 
+import io
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dopt import _plain
+from lightning_dopt._engine.module.nested import SPACE, Place
 from lightning_dopt._engine.module.overlay import ABSENT, Overlay, Values
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.rows import Rows
@@ -31,9 +33,13 @@ def _place_step_counts(optimizer: Optimizer, states: Mapping[Any, Any], saved: S
 
 
 class Records:
-    """Writes and reads the records of one process's workers. Without ``copy``, tensors on the host are shared."""
+    """Writes and reads the records of one process's workers. Without ``copy``, tensors on the host are shared.
 
-    def __init__(self, rows: Rows, module: WorkerModule, copy: bool = True) -> None:
+    Attributes that have no plain form are left out, and named in ``unsaved`` unless they may be ``skipped``.
+    """
+
+    def __init__(self, rows: Rows, module: WorkerModule, copy: bool = True, skipped: Collection[str] = ()) -> None:
+        self._skipped = skipped
         self._rows = rows
         self._module = module
         self._device = rows.device
@@ -59,7 +65,9 @@ class Records:
             try:
                 record[key] = [] if value is ABSENT else [self._encode(value)]
             except _plain.NotPlainError:
-                self.unsaved.add(".".join(filter(None, key)))
+                name = key[1] if key[0] == SPACE else ".".join(filter(None, key))
+                if name not in self._skipped and not isinstance(value, Iterator | io.IOBase):  # those are no state
+                    self.unsaved.add(name)
         return record
 
     def _read_values(self, record: Mapping[Any, Any], overlay: Overlay) -> Values:
@@ -104,7 +112,7 @@ class Records:
 
     def attributes_in(self, record: Record) -> Values:
         module = self._module
-        module.nested.find_places(record.get("nested", {}), module.parameters)
+        module.nested.find_places(record.get("nested", {}))
         return module.attributes.adopt(self._read_values(record["attributes"], module.attributes))
 
     def of_replica(self, replica: ReplicaState, weights: bool) -> Record:
@@ -162,9 +170,11 @@ class Records:
             {k: v for k, v in common.items() if all(isinstance(x, simple) for _, x in _plain.leaves(v))}
         )
 
-    def into_common(self, record: Record, places: Mapping[str, bool]) -> None:
+    def into_common(self, record: Record, places: Mapping[str, Place]) -> None:
         attributes = self._module.attributes
-        self._module.nested.find_places(places, self._module.parameters)
+        self._module.nested.find_places(places)
         for key, value in self._read_values(record, attributes).items():
             attributes.put(key, value)
             attributes.common[key] = value
+        self._module.nested.show(between_steps=True)
+        self._module.nested.is_stale = True

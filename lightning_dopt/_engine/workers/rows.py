@@ -109,6 +109,14 @@ class Rows:
                 row.copy_(replica.buffers if store.kind == "buffers" else replica.weights)
         return rows
 
+    def require_weights(self, vector: Vector, user: str) -> None:
+        """Refuse an entry that is no weight, since ``user`` would drop it."""
+        if others := sorted(vector.named.keys() - self.weights.names):
+            raise ValueError(
+                f"{user} was given the entry {others[0]!r}, and carries only those of the trainable weights. Send"
+                " other tensors with `world.sum`."
+            )
+
     def kind_of(self, vector: Vector) -> Kind | None:
         """What a worker's weights or a declared state are like. Of any other vector nothing is known."""
         kind = self._kinds.get(vector)

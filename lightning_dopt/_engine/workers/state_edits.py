@@ -1,6 +1,6 @@
 """Changes that epoch hooks make to the optimizer's state, of which they see only the first worker's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +13,10 @@ _Place = tuple[Optimizer, Tensor, str]
 
 
 class StateEdits:
-    """An entry that is removed or reset to one number is so for every worker. Any other change is warned of."""
+    """An entry that is removed or reset to one number is so for every worker. Any other change is refused."""
 
-    def __init__(self, replicas: Sequence[ReplicaState], warn: Callable[[str], None]) -> None:
+    def __init__(self, replicas: Sequence[ReplicaState]) -> None:
         self._first, *self._others = replicas
-        self._warn = warn
         self._watch_from_now()
 
     def _watch_from_now(self) -> None:
@@ -47,11 +46,10 @@ class StateEdits:
     def _pass_on(self, place: _Place, value: Any) -> None:
         name = place[2]
         if isinstance(value, Tensor) and value.numel() and not (value == value.flatten()[0]).all():
-            self._warn(
-                f"A hook changed the optimizer's `{name}`, which reaches only the first worker of each process. A"
-                " reset to one number reaches all. Make other changes in the module's `on_train_batch_start`."
+            raise RuntimeError(
+                f"A hook changed the optimizer's `{name}`, and saw only that of one worker. A reset to one number"
+                " reaches all. Make other changes in the module's `on_train_batch_start`, which runs for each."
             )
-            return
         for state in self._states_of_others(place):
             if name in state:
                 state[name] = value.clone() if isinstance(value, Tensor) else value

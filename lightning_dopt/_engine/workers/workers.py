@@ -42,6 +42,7 @@ class Workers:
         module.optimizers.note(module.reachable().values())
         module.optimizers.share(self.rows.replicas)
         self.show_first()
+        module.survey([])
 
     def show_first(self) -> None:
         self.module.show(self.rows.members[0])

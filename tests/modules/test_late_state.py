@@ -1,0 +1,267 @@
+"""State is a worker's own whatever it is made of, however deep it lies, and whenever it first changes."""
+
+import random
+from collections import Counter, deque
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+from lightning_dopt import AllReduceSGD, FedAvg, LocalSGD, RandomSearch
+from tests.modules.support import (
+    Net,
+    all_reduce,
+    assert_any_layout,
+    assert_refused,
+    assert_same,
+    assert_warned_once,
+    fit,
+    loader,
+    local_sgd,
+    plain_local_sgd,
+    ring,
+    run,
+    stock_ddp,
+    trainer,
+)
+
+
+@dataclass(slots=True)
+class Slotted:
+    total: float = 0.0
+
+
+def deep():
+    state = SimpleNamespace(total=0.0)
+    for _ in range(20):
+        state = {"inner": (state,)}
+    return state
+
+
+def innermost(state):
+    return innermost(state["inner"][0]) if isinstance(state, dict) else state
+
+
+def add_to(helper, x):
+    helper.total += x
+    return helper.total
+
+
+def add_at(holder, key, x):
+    holder[key] += x
+    return float(holder[key])
+
+
+def with_view():
+    whole = torch.zeros(2, 2)
+    return whole[0], whole
+
+
+def through_view(pair, x):
+    pair[0].add_(x)
+    return float(pair[1].sum())
+
+
+def slide(window, x):
+    window.append(x)
+    window.pop(0)
+    return sum(window)
+
+
+KINDS = {
+    "a number in a helper": (lambda: SimpleNamespace(total=0.0), add_to),
+    "a class with slots": (Slotted, add_to),
+    "twenty levels deep": (deep, lambda state, x: add_to(innermost(state), x)),
+    "a tensor": (lambda: torch.zeros(()), lambda state, x: float(state.add_(x))),
+    "a tensor's data": (lambda: torch.zeros(()), lambda state, x: float(state.data.add_(x))),
+    "a view of a tensor": (with_view, through_view),
+    "an array": (lambda: np.zeros(3), lambda state, x: add_at(state, 1, x)),
+    "a long list": (lambda: [0.0] * 5000, lambda state, x: add_at(state, 4999, x)),
+    "a counter with new keys": (Counter, lambda state, x: add_at(state, int(x > 0), x)),
+    "a set": (set, lambda state, x: state.add(round(x, 1)) or len(state)),
+    "a window": (lambda: deque(maxlen=3), lambda state, x: state.append(x) or sum(state)),
+    "a full list as a window": (lambda: [0.0, 0.0], slide),
+    "a list that is used up": (lambda: list(range(40)), lambda state, x: state.pop() / 40),
+    "torch's generator": (lambda: torch.Generator().manual_seed(0), lambda g, x: float(torch.rand((), generator=g))),
+    "NumPy's generator": (lambda: np.random.default_rng(0), lambda state, x: state.random()),
+    "NumPy's old generator": (lambda: np.random.RandomState(0), lambda state, x: state.normal()),
+    "Python's generator": (lambda: random.Random(0), lambda state, x: state.random()),
+}
+every_kind = pytest.mark.parametrize(("make", "change"), KINDS.values(), ids=KINDS)
+
+
+class Late(Net):
+    """Its state first changes in the second epoch."""
+
+    def __init__(self, make, change):
+        super().__init__()
+        self.state, self.change = make(), change
+
+    def features(self, x):
+        shift = self.change(self.state, float(x.mean())) if self.current_epoch else 0
+        return super().features(x + shift / 4)
+
+
+@every_kind
+def test_state_that_first_changes_in_a_later_epoch_is_as_under_ddp_also_after_a_resume(make, change):
+    build, saver = partial(Late, make, change), ModelCheckpoint(".", "{step}", every_n_train_steps=6)
+    expected = fit(build, stock_ddp, 2)
+    assert_same(fit(build, all_reduce, callbacks=[saver]), expected)
+    assert_same(fit(build, all_reduce, resume="step=6.ckpt"), expected)
+
+
+@every_kind
+@pytest.mark.parametrize("strategy", [partial(FedAvg, workers=3), partial(RandomSearch, workers=2)])
+def test_late_state_is_alike_on_any_layout(make, change, strategy):
+    assert_any_layout(partial(Late, make, change), strategy, max_epochs=3)
+
+
+@every_kind
+def test_vectorize_refuses_late_state(make, change):
+    class Batched(Late):
+        def features(self, x):
+            return Net.features(self, x + (self.change(self.state, 0.5) if self.current_epoch else 0))
+
+    # Reading what torch's generator has drawn is refused first.
+    assert_refused(fit(partial(Batched, make, change), partial(ring, vectorize=True)), "`state|generator=g")
+
+
+def test_a_list_that_is_appended_to_and_then_cut_is_the_workers_own():
+    class Recent(Net):
+        recent = None
+
+        def on_fit_start(self):
+            self.recent = []
+
+        def features(self, x):
+            self.recent.append(x.mean())
+            self.recent = self.recent[-3:]
+            return super().features(x + sum(self.recent))
+
+    assert_same(fit(Recent, all_reduce), fit(Recent, stock_ddp, 2))
+
+
+def test_a_list_that_collects_and_then_loses_another_workers_item_is_refused():
+    def growing_window(window, x):
+        window.append(x)
+        return window.pop(0) if len(window) > 3 else 0
+
+    assert "The list `state`" in fit(partial(Late, list, growing_window), ring).error
+
+
+def test_a_list_that_each_step_empties_and_fills_is_left_alone():
+    def refill(scratch, x):
+        scratch.clear()
+        scratch.extend([x, 2 * x])
+        return sum(scratch)
+
+    assert_same(fit(partial(Late, list, refill), all_reduce), fit(partial(Late, list, refill), stock_ddp, 2))
+
+
+def test_a_dict_collects_from_all_workers_and_an_epoch_hook_empties_it_for_all():
+    class Collecting(Net):
+        def __init__(self):
+            super().__init__()
+            self.losses, self.counts = {}, []
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.losses[self.current_epoch, batch_idx, self.global_rank] = outputs["loss"]
+
+        def on_train_epoch_end(self):
+            self.counts.append(len(self.losses))
+            self.losses.clear()
+
+    def counts():
+        trainer(ring()).fit(module := Collecting(), loader())
+        return module.counts, module.losses
+
+    assert run(counts).result == ([8, 8], {})
+
+
+def test_a_closure_stays_shared():
+    def calls():
+        seen, module = {"calls": 0}, Net()
+        module.body.register_forward_hook(lambda *_: seen.update(calls=seen["calls"] + 1))
+        trainer(ring()).fit(module, loader())
+        return seen["calls"]
+
+    assert run(calls).result == 2 * 8
+
+
+def test_large_arrays_are_named_once_unless_they_are_read_only():
+    def table(writeable):
+        array = np.zeros(2**20)
+        array.flags.writeable = writeable
+        return array
+
+    assert_warned_once(fit(partial(Late, partial(table, True), lambda *_: 0), ring), "8.39? MB.*`state`")
+    assert not fit(partial(Late, partial(table, False), lambda *_: 0), ring).warnings_with("`state`")
+
+
+class Registering(Net):
+    def __init__(self, everywhere=True):
+        super().__init__()
+        self.everywhere, self.steps = everywhere, 0
+
+    def features(self, x):
+        self.steps += 1
+        if self.steps == 5 and (self.everywhere or self.global_rank):
+            self.register_buffer("centre", torch.zeros(4))
+        if hasattr(self, "centre"):
+            x = x - self.centre.lerp_(x.mean(0), 0.2)
+        return super().features(x)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_buffer_that_a_later_step_registers_travels_like_any_other(processes):
+    assert_same(fit(Registering, local_sgd, processes), plain_local_sgd(Registering))
+
+
+def test_a_buffer_that_clients_register_comes_back_on_any_layout():
+    assert_any_layout(Registering, partial(FedAvg, workers=2))
+    assert "centre" in fit(Registering, partial(FedAvg, workers=2)).result
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_buffer_that_only_some_workers_register_is_refused(processes):
+    outcome = fit(partial(Registering, False), partial(LocalSGD, period=100, workers=2, timeout=3), processes)
+    assert outcome.error is not None
+    assert processes == 2 or "buffer `centre` in only some workers" in outcome.error
+
+
+class Renormed(Net):
+    def __init__(self, from_epoch=0):
+        super().__init__()
+        self.lookup, self.from_epoch = nn.Embedding(16, 4), from_epoch
+
+    def features(self, x):
+        self.lookup.max_norm = 0.5 if self.current_epoch >= self.from_epoch else None
+        return super().features(x) + self.lookup((x[:, 0] * 100).long() % 16)
+
+
+@pytest.mark.parametrize("from_epoch", [0, 1])
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("strategy", [all_reduce, partial(RandomSearch, workers=2)])
+def test_a_write_that_differs_between_workers_who_share_the_weight_is_refused(strategy, processes, from_epoch):
+    assert "weight `lookup.weight`" in fit(partial(Renormed, from_epoch), strategy, processes).error
+
+
+def test_an_attribute_that_no_checkpoint_can_hold_is_named_by_a_resume_which_may_be_told_to_go_on():
+    class Viewing(Net):
+        def features(self, x):
+            self.view = memoryview(b"")
+            return super().features(x)
+
+    def forgiving():
+        strategy = AllReduceSGD(workers=2)
+        strategy.unsaved_attributes = ["view"]
+        return strategy
+
+    unbroken = fit(Viewing, all_reduce, callbacks=[ModelCheckpoint(".", "{step}", every_n_train_steps=6)])
+    assert "unsaved_attributes = ['view']" in fit(Viewing, all_reduce, resume="step=6.ckpt").error
+    assert_same(fit(Viewing, forgiving, resume="step=6.ckpt"), unbroken)

@@ -109,15 +109,26 @@ _VERSION = attrgetter("_version")
 
 
 class InPlaceWrites:
-    """As a ``Watch`` that is quick enough for every step. It leaves out a tensor that was moved to other memory."""
+    """As a ``Watch`` that is quick enough for every step. It leaves out a tensor that was only moved to other memory.
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    Only ``by_sum`` does it see a write through ``.data``, and for that it waits for the device.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], by_sum: bool = False) -> None:
         self._tensors = tensors
         self._versions = list(map(_VERSION, tensors.values()))
         self._pointers = list(map(Tensor.data_ptr, tensors.values()))
+        self._sums = self._sums_now() if by_sum else {}
+
+    def _sums_now(self) -> dict[str, str]:
+        """As text, in which a NaN equals itself."""
+        return {name: str(tensor.data.sum().item()) for name, tensor in self._tensors.items()}
 
     def written(self) -> list[str]:
-        if list(map(_VERSION, self._tensors.values())) == self._versions:
-            return []
-        marks = zip(self._tensors.items(), self._versions, self._pointers, strict=True)
-        return [name for (name, t), version, pointer in marks if t._version != version and t.data_ptr() == pointer]
+        names = [name for name, now in self._sums_now().items() if now != self._sums[name]] if self._sums else []
+        if list(map(_VERSION, self._tensors.values())) != self._versions:
+            marks = zip(self._tensors.items(), self._versions, self._pointers, strict=True)
+            names += [
+                name for (name, t), version, pointer in marks if t._version != version and t.data_ptr() == pointer
+            ]
+        return names

@@ -37,7 +37,7 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
     def inner(item: Any) -> Any:
         return encode(item, device, copy, depth + 1)
 
-    if value is None or kind in (bool, int, float, complex, str, bytes, torch.dtype, torch.Size):
+    if value is None or kind in (bool, int, float, complex, str, bytes, torch.device, torch.dtype, torch.Size):
         return value
     if isinstance(value, Tensor):
         tensor = value.detach().to(CPU, copy=copy).as_subclass(Tensor)

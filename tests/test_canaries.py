@@ -344,6 +344,13 @@ def test_one_method_saves_by_the_monitored_value():
     assert not list(Path().glob("*.ckpt"))
 
 
+@canary("_hpc_resume_path")
+def test_slurms_checkpoint_is_taken_to_be_the_highest_number_in_any_name():
+    for name in ("hpc_ckpt_1.ckpt", "hpc_ckpt_2.ckpt.left"):
+        Path(name).touch()
+    assert quiet_trainer(default_root_dir=".")._checkpoint_connector._hpc_resume_path.endswith("hpc_ckpt_2.ckpt")
+
+
 @canary("_interval _train_time_interval _get_train_description")
 def test_callbacks_keep_their_settings():
     assert [Timer(interval=each)._interval == "step" for each in ("step", "epoch")] == [True, False]

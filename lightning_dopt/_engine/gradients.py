@@ -36,6 +36,7 @@ class Gradients:
         self._weights = weights.named
         self._schema = weights.schema
         self._scale = scale
+        self._deferred: list[Callable[[], None]] = []
         self._all = named or partial(dict, {name: p.grad for name, p in weights.named.items() if p.grad is not None})
 
     @cached_property
@@ -58,6 +59,10 @@ class Gradients:
             for name in compress(missing, torch.stack(differs).tolist()):
                 self._named[name] = self._weights[name].grad = torch.zeros_like(self._weights[name])
         return self
+
+    def after_hooks(self, call: Callable[[], None]) -> None:
+        """Have ``call`` run just before the optimizer steps, once the user's hooks and clipping are done."""
+        self._deferred.append(call)
 
     def clone(self) -> Vector:
         """A copy, with zeros for the weights that have no gradient."""
@@ -102,17 +107,30 @@ class Adjustment:
         self.rule = rule
         self.before_update: list[Callable[[ReplicaState], None]] = []
 
-    def of_active(self, optimizer: Optimizer) -> None:
-        """For the active worker, whose gradients are in the module."""
+    def of_active(self, optimizer: Optimizer, hooks: Callable[[], None] | None = None) -> None:
+        """For the active worker, whose gradients are in the module. The user's ``hooks`` follow the rule's."""
         if self.rule is not None or self.before_update:
             self._module.reclaim()
-            self.of(self._module.active.replica, optimizer)
+        self.of(self._module.active.replica, optimizer, hooks=hooks)
 
-    @torch.no_grad()
-    def of(self, replica: ReplicaState, optimizer: Optimizer, named: Callable[[], Named] | None = None) -> None:
+    def of(
+        self,
+        replica: ReplicaState,
+        optimizer: Optimizer,
+        named: Callable[[], Named] | None = None,
+        hooks: Callable[[], None] | None = None,
+    ) -> None:
         """``named`` gives the gradients, if they are not in the module."""
-        for call in self.before_update:
-            call(replica)
-        if self.rule is not None and self.rule.adjusts_gradients:
-            scale = loss_scale(self._calls.scaler_holder, self._module.device, optimizer)
-            self.rule.adjust_gradients(replica.worker, Gradients(self._module.weights, optimizer, scale, named))
+        deferred = []
+        with torch.no_grad():
+            for call in self.before_update:
+                call(replica)
+            if self.rule is not None and self.rule.adjusts_gradients:
+                scale = loss_scale(self._calls.scaler_holder, self._module.device, optimizer)
+                gradients = Gradients(self._module.weights, optimizer, scale, named)
+                self.rule.adjust_gradients(replica.worker, gradients)
+                deferred = gradients._deferred
+        if hooks is not None:
+            hooks()
+        for last in deferred:
+            last()

@@ -26,8 +26,8 @@ from lightning_dopt.vector import Vector
 
 def unequal_write(name: str) -> RuntimeError:
     return RuntimeError(
-        f"The step itself writes to the weight `{name}`, differently in workers that share it, so there is no one value"
-        " to go on from. Make the write in `on_train_batch_start`, for all rows alike, or keep the tensor as a buffer."
+        f"The step itself writes to the weight `{name}`, which workers share, and leaves it different for each. Make"
+        " the write in `on_train_batch_start`, for all rows alike, or keep the tensor as a buffer."
     )
 
 
@@ -121,10 +121,14 @@ class Groups:
         weights = turn.worker.replica.weights
         before = weights.clone() if module.searching and len(group) > 1 else None
         with self._turns.counting_writes_once(turn, group, self._written.keys() & weights.named.keys()):
-            writes = InPlaceWrites(module.weights.named)
-            watch = Watch(module.weights.named) if module.searching and len(group) == 1 else writes
+            is_outermost = turn is group[0] or turn is group[-1]
+            writes: InPlaceWrites | Watch[str]
+            if module.searching and len(group) == 1:
+                writes = Watch(module.weights.named)
+            else:
+                writes = InPlaceWrites(module.weights.named, by_sum=is_outermost and module.device.type == "cpu")
             yield
-            module.written_in_steps.update(writes.written() if watch is writes else watch.written())
+            module.written_in_steps.update(writes.written())
             if len(group) > 1 and (before is not None or module.written_in_steps):
                 module.reclaim()
                 self._compare(weights, before, turn is group[0])
@@ -136,14 +140,10 @@ class Groups:
         if before is not None:
             written.update(name for name, now in weights.named.items() if not same(now, before.named[name]))
         for name in sorted(written & weights.named.keys()):
-            if before is None and name not in self._written:
-                raise RuntimeError(
-                    f"The step has begun to write to the weight `{name}`, which workers share, and its value from"
-                    " before is gone. Make the write in `on_train_batch_start`, or from the first step on."
-                )
             now = weights.named[name]
-            previous = self._written[name] if name in self._written or before is None else before.named[name]
-            if not first and not same(now, previous):
+            # Where the writes begin late, the old value is gone. They are then right only if one does what many do.
+            previous = self._written.get(name, None if before is None else before.named[name])
+            if not first and (previous is None or not same(now, previous)):
                 raise unequal_write(name)
             self._written[name] = now.clone()
 

@@ -125,5 +125,8 @@ class TrainingLoop(ModuleCalls, Protocol):
 
     def without_autocast(self) -> AbstractContextManager[None]: ...
 
+    def without_loggers(self) -> AbstractContextManager[None]:
+        """What the module hands a logger in here goes nowhere."""
+
     def set_last_batch(self, last: bool) -> None:
         """Tell the module whether this is its worker's last batch, where workers take several in a step."""

@@ -224,7 +224,7 @@ class Run:
         first.start_from_first(self.workers, self.transport)
         with torch.no_grad():
             self.rule.start()
-        self.undeclared = Undeclared(self.rule, self.rows, self._unwatched_on_rule)
+        self.undeclared = Undeclared(self.rule, self.rows, self.module, self._unwatched_on_rule)
         self._has_before_step = overrides(self.rule, "before_step")
         self._has_after_step = overrides(self.rule, "after_step")
         redraws = not self.rule.same_start and self.position.step == 0 and not self.loop.progress().resumed

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -24,7 +25,7 @@ from lightning_dopt._engine.turns import Turn
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.calls import LightningCalls
 from lightning_dopt._lightning.logs import Logs
-from lightning_dopt._patching import patched
+from lightning_dopt._patching import nothing, patched
 from lightning_dopt._plain import leaves
 
 START = "on_train_batch_start"
@@ -106,6 +107,13 @@ class _AboutToWrite(BaseException):
     """No ``except Exception`` of the callback's may catch it."""
 
 
+def _attributes_of(callback: pl.Callback) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+    """Its dict, and those of its small dicts and plain helpers, each with a copy."""
+    own = vars(callback)
+    holders = [own, *(vars(each) if isinstance(each, SimpleNamespace) else each for each in own.values())]
+    return [(each, dict(each)) for each in holders if each is own or (isinstance(each, dict) and len(each) < 1000)]
+
+
 def _refusal(callback: pl.Callback, hook: str, why: str) -> RuntimeError:
     return RuntimeError(
         f"{type(callback).__name__} writes to the module's tensors in `{hook}`, {why}. Make that write in the module's"
@@ -120,7 +128,10 @@ class BatchCallbacks:
         self._calls = calls
         self._logs = logs
         self._writers: set[tuple[int, str]] = set()
-        self._attributes: dict[tuple[int, str], dict[str, Any]] = {}
+        """The hooks that run in the workers' turns. Each does so until a batch in which it does not write."""
+        self._have_written: set[tuple[int, str]] = set()
+        self._starting: set[tuple[int, str]] = set()
+        self._attributes: dict[tuple[int, str], list[tuple[dict[Any, Any], dict[Any, Any]]]] = {}
         """A callback's as they were before its hook, so that several runs of it count as one."""
         self._warned: set[int] = set()
         self._readers: Readers | None = None
@@ -176,13 +187,20 @@ class BatchCallbacks:
         readers = self._readers if self._names[key] in self._everywhere else None
         if readers is not None:
             readers.open()
-        self._attributes[key] = dict(vars(callback))
+        self._attributes[key] = _attributes_of(callback)
+        if key not in self._have_written:
+            self._writers.discard(key)
+        self._have_written.discard(key)
+        undo: list[Callable[[], None]] = []
         try:
             if key not in self._writers:
-                self._call_watching(callback, hook, turns[0])
+                self._call_watching(callback, hook, turns[0], undo)
         except _AboutToWrite:
             self._writers.add(key)
-            if hook == START:
+            for call in reversed(undo):
+                call()
+            if hook == START and key not in self._starting:
+                self._starting.add(key)
                 self._calls.before_start.append(partial(self._call_in_turn, callback, hook))
                 self._calls.has_start_hook = True
         if readers is not None:
@@ -190,7 +208,8 @@ class BatchCallbacks:
         if key in self._writers and hook == END:
             self._call_after_step(callback, turns)
 
-    def _call_watching(self, callback: pl.Callback, hook: str, turn: Turn) -> None:
+    def _call_watching(self, callback: pl.Callback, hook: str, turn: Turn, undo: list[Callable[[], None]]) -> None:
+        """It fills ``undo`` with calls that take back what a hook that is stopped has done to the module."""
         run = self._run
         view = run.view
         module = run.module
@@ -200,14 +219,17 @@ class BatchCallbacks:
             nonlocal is_shown
             if run.training.holds_consensus or not self._all_read(callback, hook):
                 return
+            undo.extend(module.undoing_unshared())
             module.capture_gradients()
             stack.enter_context(view.glance(run_callbacks=False))
             module.set_gradients(module.active.gradients)
             is_shown = True
 
         def on_write() -> None:
+            undo.extend(module.undoing_unshared())
             raise _AboutToWrite
 
+        run.workers.share()  # so that what this hook does can be told from what came before
         tensors = [*module.parameters.values(), *module.buffers.tensors]
         with ExitStack() as stack, self._noting_collectives():
             with _Touches(tensors, on_read, on_write, is_paused=lambda: view.users > is_shown):
@@ -229,9 +251,14 @@ class BatchCallbacks:
 
     def _call_in_turn(self, callback: pl.Callback, hook: str, *arguments: Any) -> None:
         module = self._run.module
-        vars(callback).clear()
-        vars(callback).update(self._attributes[id(callback), hook])
-        shared = {id(tensor) for tensor in (*module.parameters.values(), *module.buffers.tensors)}
+        key = id(callback), hook
+        if key not in self._writers:
+            return
+        for holder, entries in self._attributes[key]:
+            holder.clear()
+            holder.update(entries)
+        tensors = [*module.parameters.values(), *module.buffers.tensors]
+        shared = set(map(id, tensors))
         own = {
             path: each for path, each in leaves(vars(callback)) if isinstance(each, Tensor) and id(each) not in shared
         }
@@ -241,7 +268,8 @@ class BatchCallbacks:
         root = self._trainer.lightning_module
         previous = root._current_fx_name
         root._current_fx_name = hook
-        getattr(callback, hook)(self._trainer, root, *arguments)
+        with _Touches(tensors, nothing, partial(self._have_written.add, key), is_paused=lambda: False):
+            getattr(callback, hook)(self._trainer, root, *arguments)
         root._current_fx_name = previous
         if writes.written():
             raise _refusal(callback, hook, "and also to tensors of its own, of which each worker would need a copy")

@@ -148,7 +148,7 @@ class Checkpointer:
             self._save_locally(checkpoint, path, storage_options)
         elif self._strategy.is_global_zero and (objection := self._objection(path)):
             rank_zero_warn(f"{path} {objection}")
-        elif self._strategy.is_global_zero and beside.has_any(checkpoint):
+        elif self._strategy.is_global_zero and (beside.has_any(checkpoint) or path in self._samples):
             self._clear_folder(path)
             self._save_with_samples(checkpoint, path, storage_options)
         elif self._strategy.is_global_zero:

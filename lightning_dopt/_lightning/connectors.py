@@ -9,7 +9,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.migration import pl_legacy_patch
 from typing_extensions import override
 
-from lightning_dopt._engine.checkpoint import saving
+from lightning_dopt._engine.checkpoint import files, saving
 from lightning_dopt._engine.checkpoint.format import KEY
 from lightning_dopt._lightning.loop_state import add_loop_state
 from lightning_dopt._lightning.parts import parts_of
@@ -20,9 +20,18 @@ from lightning_dopt._patching import patched
 class CheckpointConnector(_CheckpointConnector):
     """A checkpoint has the consensus as its model, and the workers under one more key."""
 
+    def _last_whole(self, path: Any) -> Any:
+        """For SLURM, Lightning also counts what lies beside a checkpoint, which a kill may have left without one."""
+        if "hpc_ckpt_" not in str(path) or path != self._hpc_resume_path:
+            return path
+        stem, _, last = path.removesuffix(".ckpt").rpartition("_")
+        numbers = range(int(last), 0, -1)
+        return next(filter(files.exists, (f"{stem}_{number}.ckpt" for number in numbers)), None)
+
     @override
     def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         checkpointer = parts_of(self.trainer).checkpointer
+        checkpoint_path = self._last_whole(checkpoint_path)
         if not checkpointer.is_spread:
             super().resume_start(checkpoint_path, *args, **kwargs)
             return

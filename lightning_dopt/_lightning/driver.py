@@ -82,8 +82,7 @@ class Driver:
         after_closure = plugin._after_closure
 
         def adjusted(module: pl.LightningModule, optimizer: Optimizer) -> None:
-            run.adjustment.of_active(optimizer)
-            after_closure(module, optimizer)
+            run.adjustment.of_active(optimizer, partial(after_closure, module, optimizer))
 
         patches: list[Patch] = [
             (plugin, "_after_closure", adjusted),

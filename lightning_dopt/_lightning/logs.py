@@ -90,6 +90,8 @@ class Logs:
     @torch.compiler.disable
     def _record(self, fx: str, name: str, value: Any, batch_size: int | None = None, **options: Any) -> None:
         if not self._is_recording:
+            if fx == "on_train_epoch_end" and self._turns.dropped:  # it would be made from nothing
+                self._refuse_monitors({name})
             self._log(fx, name, value, batch_size=batch_size, **options)
             return
         entry = self._entries.get((fx, name))
@@ -141,20 +143,40 @@ class Logs:
             self.is_handing_over = False
         self._entries = {}
 
+    @property
+    def _why_dropped(self) -> str:
+        return f"{type(self._trainer.strategy).__name__} drops what training steps log or collect, which is private"
+
     def _drop(self) -> None:
-        names = set().union(*self._transport.from_all({name for _, name in self._entries} | self._turns.dropped))
+        everyones = self._transport.from_all(({name for _, name in self._entries}, self._turns.dropped))
         self._entries = {}
-        trainer = self._trainer
-        watchers = [*hooks.callbacks_of(trainer), *trainer.lr_scheduler_configs]
-        why = f"{type(trainer.strategy).__name__} drops what training steps log or collect, which is private"
-        for watcher in watchers:
+        self._turns.dropped = set().union(*(collected for _, collected in everyones))
+        names = self._turns.dropped.union(*(logged for logged, _ in everyones))
+        self._refuse_monitors(names)
+        if names and not self._has_dropped:
+            self._has_dropped = True
+            dropped = ", ".join(sorted(names))
+            rank_zero_warn(f"{self._why_dropped}. It has dropped {dropped}. Log in `validation_step` instead.")
+
+    def _refuse_monitors(self, names: set[str]) -> None:
+        for watcher in (*hooks.callbacks_of(self._trainer), *self._trainer.lr_scheduler_configs):
             monitor = getattr(watcher, "monitor", None)
             if isinstance(monitor, str) and names & {monitor, re.sub("_(step|epoch)$", "", monitor)}:
                 who = type(getattr(watcher, "scheduler", watcher)).__name__
-                raise ValueError(f"{who} monitors {monitor!r}, but {why}. Monitor a value from validation.")
-        if names and not self._has_dropped:
-            self._has_dropped = True
-            rank_zero_warn(f"{why}. It has dropped {', '.join(sorted(names))}. Log in `validation_step` instead.")
+                raise ValueError(f"{who} monitors {monitor!r}, but {self._why_dropped}. Monitor a value of validation.")
+
+    @contextmanager
+    def explaining_drops(self) -> Iterator[None]:
+        """Around hooks that may sum up what the steps have collected."""
+        try:
+            yield
+        except Exception as error:
+            if not self._turns.dropped or self._why_dropped in str(error):
+                raise
+            raise RuntimeError(
+                f"A hook at the end of the round has failed: {error}. {self._why_dropped}, so it has found"
+                f" {', '.join(sorted(self._turns.dropped))} empty. Let it allow for that."
+            ) from error
 
     def _with_others(self, synced: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _Entry]:
         """Through the key-value store. A process that skipped its step can't know whether a collective is due."""

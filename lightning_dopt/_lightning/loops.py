@@ -113,7 +113,8 @@ class FitLoop(_FitLoop):
             run.position.stage = "closed"
         else:
             run.view.ignore_further_edits()
-        with self._driver.showing("on_train_epoch_end"), self._driver.monitoring():
+        explaining = self._driver.logs.explaining_drops()
+        with self._driver.showing("on_train_epoch_end"), self._driver.monitoring(), explaining:
             super().on_advance_end()
         if is_complete:
             run.next_epoch()

@@ -1,12 +1,19 @@
 """What ``world_size`` and ``global_rank`` mean to a module: workers where it trains, processes where it splits data."""
 
+import random
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+import numpy as np
+import torch
+import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.plans import length_of
 from lightning_dopt._lightning import hooks
 from lightning_dopt._patching import patched
@@ -57,12 +64,15 @@ class Ranks:
         """While a data hook runs, what it is told."""
         self._read_for_data: set[str] = set()
         self._told_in_setup: int | None = None
-        self._first_use: dict[str, str] = {}
-        """For each hook, whether it has first read the size or first gathered."""
+        self._uses: dict[str, list[str]] = {}
+        """For each hook, in their order: the size, a process's rank, and the collectives that it has used."""
+        self._is_loading = False
         self._in_setup = ExitStack()
         self._stack = ExitStack()
         self._stack.enter_context(self._in_setup)
         self._watch_callbacks()
+        source = trainer.fit_loop.epoch_loop.val_loop._data_source
+        self._stack.enter_context(patched((source, "dataloader", partial(self._validation_loaders, source.dataloader))))
         for owner in (self._module, getattr(trainer, "datamodule", None)):
             if hooks.defines(owner, "setup"):
                 self._in_setup.enter_context(patched((owner, "setup", self._watching_setup(owner.setup))))  # type: ignore[union-attr]
@@ -89,7 +99,9 @@ class Ranks:
     def _training_hook(self) -> str | None:
         """The running hook, if it is the module's own and has to do with training."""
         hook = self._module._current_fx_name
-        if not hook or hook == "setup" or self._trainer.evaluating or any(part in hook for part in _ONCE_IN_A_PROCESS):
+        if not hook or hook == "setup" or self._is_loading or self._trainer.evaluating:
+            return None
+        if any(part in hook for part in _ONCE_IN_A_PROCESS):
             return None
         if self._actions and self._actions[-1].startswith("[Callback]"):
             return None
@@ -99,28 +111,54 @@ class Ranks:
         if self._data_size is not None:
             self._read_for_data.add(_SIZE)
             return self._data_size
-        if (hook := self._training_hook()) is None or self._first_use.setdefault(hook, _SIZE) != _SIZE:
+        if self._workers() == self._processes or (hook := self._training_hook()) is None:
             return self._processes
+        uses = self._uses.setdefault(hook, [])
+        if uses and uses[0] not in (_SIZE, _RANK):
+            return self._processes
+        self._note(hook, _SIZE)
         return self._workers()
 
     def global_rank(self, process: int) -> int:
         if self._data_size is not None:
             self._read_for_data.add(_RANK)
             return process
-        if self._workers() == self._processes or self._training_hook() is None:
+        if self._workers() == self._processes or (hook := self._training_hook()) is None:
             return process
-        worker = self._turn()
-        return process if worker is None else worker
+        if (worker := self._turn()) is not None:
+            return worker
+        self._note(hook, _RANK)
+        return process
 
     def note_gathering(self, collective: str) -> None:
-        """It covers the processes, so a ``world_size`` beside it must count those."""
-        hook = self._training_hook()
-        if hook and self._first_use.setdefault(hook, collective) == _SIZE and self._workers() != self._processes:
+        """It covers the processes, so a ``world_size`` that follows it counts those."""
+        if self._workers() != self._processes and (hook := self._training_hook()) is not None:
+            self._note(hook, collective)
+
+    def _note(self, hook: str, use: str) -> None:
+        uses = self._uses.setdefault(hook, [])
+        if use not in uses:
+            uses.append(use)
+        if _SIZE in uses and len(uses) > 1:
+            other = next(each for each in uses if each != _SIZE)
             raise RuntimeError(
                 f"The module's `{hook}` reads `trainer.world_size`, which there counts the {self._workers()} workers,"
-                f" and then calls `{collective}`, which covers the {self._processes} processes. For their number, use"
-                " `trainer.num_devices * trainer.num_nodes`."
+                f" and also uses `{other}`, which there is about the {self._processes} processes. For their number, use"
+                " `trainer.num_devices * trainer.num_nodes`, and for the first of them `trainer.is_global_zero`."
             )
+
+    def watch_sums(self, transport: Transport) -> None:
+        """From now on, notice the module's own calls of ``torch.distributed.all_reduce``."""
+        all_reduce = dist.all_reduce
+        thread = threading.get_ident()
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread and not transport.is_calling:
+                self.note_gathering("all_reduce")
+            return all_reduce(*args, **kwargs)
+
+        if 1 < self._processes != self._workers():
+            self._stack.enter_context(patched((dist, "all_reduce", noting)))
 
     # Data
 
@@ -156,20 +194,44 @@ class Ranks:
                 f" {self._workers()} workers. Pass `workers={self._workers()}`."
             )
 
+    def loading(self) -> AbstractContextManager[None]:
+        """Around Lightning's own setting up of the data, which a hook of the module may have set off."""
+        return patched((self, "_is_loading", True))
+
+    def _validation_loaders(self, make: Callable[[], Any]) -> Any:
+        with self._telling(self._processes):
+            loaders = make()
+        self._refuse_split_in_setup()
+        return loaders
+
     def training_loaders(self, make: Callable[[], Any]) -> Any:
         """What ``make`` returns: with a worker's batch size, and a process's part of any data that it splits."""
         workers = self._workers()
         self._read_for_data.discard(_SIZE)
-        with self._telling(workers):
-            for_workers = make()
-        self._refuse_split_in_setup()
-        if _SIZE not in self._read_for_data or workers == self._processes:
-            return for_workers
+        streams = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
         with self._telling(self._processes):
             for_processes = make()
-        pairs = list(zip(_loaders_in(for_workers), _loaders_in(for_processes), strict=False))
-        if _RANK not in self._read_for_data and all(_share(one) == _share(other) for one, other in pairs):
+        self._refuse_split_in_setup()
+        if _SIZE not in self._read_for_data or workers == self._processes:
+            return for_processes
+        shares = list(map(_share, _loaders_in(for_processes)))
+        self._read_for_data.discard(_SIZE)
+        torch.set_rng_state(streams[0])
+        np.random.set_state(streams[1])  # noqa: NPY002
+        random.setstate(streams[2])
+        with self._telling(workers):
+            for_workers = make()
+        splits = _RANK in self._read_for_data or shares != list(map(_share, _loaders_in(for_workers)))
+        is_cached = _SIZE not in self._read_for_data and not splits
+        if is_cached or shares != list(map(_share, _loaders_in(for_processes))):
+            raise RuntimeError(
+                "`train_dataloader` reads `trainer.world_size`, and keeps or changes what it has made, so a second call"
+                " can't tell what it means. Use `trainer.strategy.workers` for a batch size, and `trainer.num_devices *"
+                " trainer.num_nodes` to split the data."
+            )
+        if not splits:
             return for_workers
+        pairs = list(zip(_loaders_in(for_workers), _loaders_in(for_processes), strict=False))
         for one, other in pairs:
             if (size := _batch_size(one)) == _batch_size(other):
                 continue

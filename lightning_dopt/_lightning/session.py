@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -128,6 +128,7 @@ class Session:
         self.setting = Setting(modes, layout, transport, Rendezvous(transport), seed, sampler_seed)
         assert self.ranks is not None
         self.ranks.end_setup()
+        self.ranks.watch_sums(transport)
         return self.setting
 
     def _check_trainer(self, modes: Modes, layout: Layout, synchronises_batch_norm: bool) -> None:
@@ -198,7 +199,8 @@ class Session:
         self._loaders_dealt = 0
         source = self._trainer.fit_loop._data_source
         make = partial(self.ranks.training_loaders, source.dataloader) if self.ranks else source.dataloader
-        with self._pace.loading_data(), patched((source, "dataloader", make)):
+        loading = self.ranks.loading() if self.ranks else nullcontext()
+        with self._pace.loading_data(), loading, patched((source, "dataloader", make)):
             yield
         if not self._loaders_dealt:
             return

@@ -124,6 +124,8 @@ def not_monitoring(trainer: pl.Trainer) -> list[Patch]:
             update(interval, update_plateau_schedulers)
 
     changes: list[Patch] = [(loop, "update_lr_schedulers", update_schedulers)]
+    if hooks.defines(trainer.lightning_module, "on_train_epoch_end"):  # which would find nothing to sum up
+        changes.append((type(trainer.lightning_module), "on_train_epoch_end", nothing))
     for callback in hooks.callbacks_of(trainer):
         if isinstance(callback, EarlyStopping):
             changes.append((callback, "_run_early_stopping_check", nothing))

@@ -64,7 +64,7 @@ class Adapter(Rule, DDPStrategy):
         )
         self._given = process_group_backend, cluster_environment
         self.checkpointer = Checkpointer(self, self, self._transport)
-        self._own_attributes = frozenset(vars(self).keys() - given)
+        self._own_attributes = frozenset((vars(self).keys() - given) | vars(Adapter).keys())
 
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
         """Called once the optimizers exist, to refuse what can't work. ``workers`` counts those of all processes."""

@@ -1,5 +1,6 @@
 """GEM under Lightning's own strategies."""
 
+import os
 from typing import Any
 
 import lightning.pytorch as pl
@@ -30,6 +31,7 @@ class GradientProjection(pl.Callback):
         self.replay: Replay | None = None
         self._fitting = False
         self._log_folder: str | None = None
+        self._folders: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"replay": None}
@@ -89,6 +91,14 @@ class GradientProjection(pl.Callback):
             states[self.state_key] = Replay.with_samples_in(folder, states[self.state_key], trainer.local_rank == 0)
 
     @override
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A log folder may have moved, with the checkpoint in it or in its `checkpoints`."""
+        beside = os.path.dirname(trainer.ckpt_path or "")
+        self._folders = [beside, os.path.dirname(beside), self._log_folder or trainer.default_root_dir]
+
+    @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.replay is not None and self._fitting:
-            self.replay.load_state_dict(state_dict)
+            self.replay.load_state_dict(state_dict, folders=self._folders)

@@ -44,6 +44,8 @@ class ContinualStrategy(AllReduceSGD):
 
     def _require_earlier_tasks(self) -> None:
         assert self.memory is not None and self.lightning_module is not None
+        if self.lightning_module.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
         last = self.world.module_values("continual", memory=self.memory)
         if last.memory.tasks and not self.memory.tasks and self.lightning_module.trainer.ckpt_path is None:
             what = f"This module has learnt a task already, but this {type(self).__name__} has a new, empty memory"

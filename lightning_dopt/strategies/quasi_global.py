@@ -1,11 +1,7 @@
 """Gossip with quasi-global momentum."""
 
-from contextlib import nullcontext
-from typing import Any
-
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -59,20 +55,12 @@ class QuasiGlobalSGD(GraphStrategy):
     def local_update(self, batch: Batch) -> None:
         if batch.ends_step:
             self._set_momentum_buffers()
-        # Hooks may still change the rate after `adjust_gradients`. Watching the step itself rules out a batched one.
-        is_watched = not self.vectorize or self.world.gradient_hooks or self._clips_by_hand()
-        with self.optimizers[0].register_step_post_hook(self._note_settings) if is_watched else nullcontext():
-            batch.train()
-
-    def _clips_by_hand(self) -> bool:
-        return is_overridden("configure_gradient_clipping", self.lightning_module)
+        batch.train()
 
     @override
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
-        self._settings[worker.index] = _settings_of(gradients.optimizer)
-
-    def _note_settings(self, optimizer: Optimizer, *_: Any) -> None:
-        self._settings[next(reversed(self._settings))] = _settings_of(optimizer)
+        optimizer = gradients.optimizer
+        gradients.after_hooks(lambda: self._settings.update({worker.index: _settings_of(optimizer)}))
 
     def _set_momentum_buffers(self) -> None:
         for worker in self.world.workers:

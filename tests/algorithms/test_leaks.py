@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch.utils.data import DataLoader, TensorDataset
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics import CatMetric
 
 import lightning_dopt as dopt
@@ -140,6 +141,53 @@ def test_a_new_trainer_draws_new_noise_from_the_same_noise_seed():
     assert_same(train(2, 2), train(4), 1e-12)
 
 
+def test_subsets_that_overlap_are_refused():
+    data = samples(12)
+    with pytest.raises(ValueError, match="sample 5 to 2"):
+        fit(
+            Net(),
+            private(workers=2, partition="datasets"),
+            DataLoader(Subset(data, range(6)) + Subset(data, range(5, 12))),
+        )
+
+
+def test_extra_state_that_shows_what_could_not_be_dropped_is_refused():
+    class Banking(Net):
+        bank = TensorDataset(torch.zeros(4, 4).double())
+
+        def training_step(self, batch, batch_idx):
+            self.bank.tensors[0].copy_(batch[0])
+            return self.loss(batch)
+
+        def get_extra_state(self):
+            return self.bank.tensors
+
+    with pytest.raises(RuntimeError, match="changed the extra state of `Banking`"):
+        fit(Banking(), private(sampling_rate=1))
+
+
+def test_a_step_reaches_no_logger():
+    class Direct(Net):
+        def training_step(self, batch, batch_idx):
+            self.logger.log_metrics({"raw": batch[0][0, 0]})
+            return self.loss(batch)
+
+    fit(Direct(), private(sampling_rate=1), logger=CSVLogger("logs", "", ""))
+    assert Path("logs/metrics.csv").read_text().splitlines()[0] == "dopt/epsilon,epoch,step"
+
+
+def test_an_epoch_hook_that_needs_what_was_dropped_is_told_why():
+    class Summing(Hoarding):
+        def on_train_epoch_end(self):
+            self.log("kept", float(len(self.kept)))
+            self.log("mean", torch.stack(self.kept).mean())
+
+    with pytest.raises(RuntimeError, match="has found .*kept empty"):
+        fit(Summing(), private(sampling_rate=1))
+    with pytest.raises(ValueError, match="EarlyStopping monitors 'kept'"):
+        fit(Summing(), private(sampling_rate=1), callbacks=[EarlyStopping("kept")])
+
+
 # The episodic memory
 
 
@@ -192,7 +240,7 @@ def test_the_callback_keeps_its_memory_in_the_log_folder():
     fit(Net(), "auto", callbacks=[dopt.GradientProjection(memory)], default_root_dir="logs", save="a.ckpt")
     [path] = Path("logs").glob("*.samples")
     assert holds_samples(torch.load(path)) and not holds_samples(torch.load("a.ckpt"))
-    resumed = dopt.EpisodicMemory(per_task=8)
+    resumed, path = dopt.EpisodicMemory(per_task=8), path.rename(path.name)
     fit(Net(), "auto", callbacks=[dopt.GradientProjection(resumed)], resume="a.ckpt")
     assert_same(resumed.tasks, memory.tasks)
     path.unlink()
@@ -200,9 +248,25 @@ def test_the_callback_keeps_its_memory_in_the_log_folder():
         fit(Net(), "auto", callbacks=[dopt.GradientProjection(dopt.EpisodicMemory())], resume="a.ckpt")
 
 
+def test_a_save_of_the_weights_alone_takes_the_older_samples_away():
+    trainer = fit(Net(), dopt.GEM(), save="a.ckpt")
+    assert len(os.listdir()) == 2
+    trainer.save_checkpoint("a.ckpt", weights_only=True)
+    assert os.listdir() == ["a.ckpt"]
+
+
 def test_a_fresh_strategy_for_the_second_task_is_refused_unless_it_is_given_a_memory():
-    fit(module := Net(), dopt.GEM(), max_steps=2)
+    fit(module := Net(), dopt.GEM(), fast_dev_run=True)
+    fit(module, dopt.GEM(), max_steps=2)
     with pytest.raises(ValueError, match="learnt a task already.*`memory=`"):
         fit(module, dopt.GEM(), max_steps=2)
     with pytest.warns(UserWarning, match="forgets that task"):
         fit(module, dopt.GEM(memory=dopt.EpisodicMemory()), max_steps=2)
+
+
+def test_slurm_resumes_from_the_last_checkpoint_if_a_kill_has_left_only_the_next_ones_samples():
+    trainer = fit(Net(), dopt.GEM(), default_root_dir=".", save="hpc_ckpt_1.ckpt")
+    [beside] = Path().glob("*.samples")
+    shutil.copy(beside, beside.name.replace("_1.", "_2."))
+    resumed = fit(Net(), dopt.GEM(), default_root_dir=".", resume="hpc", max_epochs=2)
+    assert Path(resumed.ckpt_path).name == "hpc_ckpt_1.ckpt" and resumed.global_step == 2 * trainer.global_step

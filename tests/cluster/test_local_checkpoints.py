@@ -150,7 +150,7 @@ def test_a_worker_whose_file_is_lost_starts_from_the_consensus(name):
 
     class Noting(pl.Callback):
         def on_train_batch_start(self, trainer, pl_module, *_):
-            starts.setdefault("weight", pl_module.head.weight.clone())
+            starts.setdefault("weight", trainer.strategy.world.workers[0].weights.named["head.weight"].clone())
             torch.save(starts, f"start{rank()}")
 
     steps = 2 if case.in_rounds else 4

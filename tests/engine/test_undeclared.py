@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.plugins import AsyncCheckpointIO
 
 import lightning_dopt as dopt
 from tests.engine.toys import Net, SaveAfterBatches, assert_same, fit, trained
@@ -77,3 +78,42 @@ def test_an_entry_that_is_no_weight_is_refused_by_name(tool):
 
     with pytest.raises(ValueError, match="'mass'"):
         fit(Net(), WithMass(workers=2))
+
+
+class Decay:
+    value = 0.1
+
+    def __call__(self):
+        self.value *= 0.5
+        return self.value
+
+
+class WithHelpers(dopt.WorkerStrategy):
+    def start(self):
+        self.layer = torch.nn.Linear(1, 1)
+        torch.nn.init.constant_(self.layer.bias, 0.1)
+        self.solver = torch.optim.SGD(self.layer.parameters(), lr=0.1)
+        self.schedule, self.decay = torch.optim.lr_scheduler.StepLR(self.solver, 3, 0.5), Decay()
+        self.mixed = {"pull": 0.1, "mean": self.world.mean("mean")}
+
+    def after_step(self, step):
+        self.device = self.root_device
+        self.solver.step()
+        self.schedule.step()
+        self.layer.bias.mul_(0.5)
+        self.mixed["pull"] *= 0.5
+        pull = self.schedule.get_last_lr()[0] + self.decay() + self.layer.bias.item() + self.mixed["pull"]
+        mean = self.mixed["mean"].start([worker.weights for worker in self.world.workers]).wait()
+        for worker in self.world.workers:
+            worker.weights.lerp_(mean, 0.5).mul_(1 - pull / 4)
+
+
+def test_schedulers_modules_and_helpers_of_the_rules_own_are_saved():
+    expected = unbroken(WithHelpers, 1)
+    assert_same(trained(Net(), WithHelpers(), resume="4.ckpt"), expected)
+
+
+def test_lightnings_own_attributes_are_not_taken_for_the_rules():
+    expected = trained(Net(), dopt.LocalSGD(workers=2), plugins=[AsyncCheckpointIO()], callbacks=[SaveAfterBatches(4)])
+    assert torch.load("4.ckpt")["lightning_dopt"]["undeclared"]["common"] == {}
+    assert_same(trained(Net(), dopt.LocalSGD(), resume="4.ckpt"), expected)

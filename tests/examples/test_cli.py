@@ -154,10 +154,10 @@ CASES = {
         spec("GradientTracking", workers=3, topology=spec("Graph", graph=[[0, 1], [1, 2]]), vectorize=2),
         spec("WorkerValidation", matched=True, every_n_epochs=1),
     ],
-    "Scaffold": [
-        spec("Scaffold", partition=spec("ByKey", keys=["a", "b"] * 32), aggregator=spec("Median"), dropout=0.1)
+    "Scaffold": [spec("Scaffold", partition=spec("ByKey", keys=["a", "b"] * 32), dropout=0.1)],
+    "PrivateFedAvg": [
+        spec("PrivateFedAvg", workers=4, clip=1.0, noise_multiplier=0.1, sampling_rate=0.5, noise_seed=1)
     ],
-    "PrivateFedAvg": [spec("PrivateFedAvg", workers=4, clip=1.0, noise_multiplier=0.1, sampling_rate=0.5, seed=1)],
     "ExperienceReplay": [spec("ExperienceReplay", weight=0.5, memory=spec("EpisodicMemory", total=8))],
     "RandomSearch": [
         spec(

@@ -27,8 +27,8 @@ CONFIGS = [
     spec("ElasticAveraging", workers=2, period=1, partition=spec("Dirichlet", alpha=1, labels=[0, 1] * 48)),
     spec("Parle", workers=2, period=1),
     spec("FedAvg", workers=2, server_data=[7, 8], personal=["head.b*"], aggregate=["body*"], server_optimizer=ADAM),
-    spec("Scaffold", partition=spec("ByKey", keys=[0, 1] * 48), aggregator=spec("Median")),
-    spec("PrivateFedAvg", workers=2, clip=1, noise_multiplier=1, sampling_rate=1, seed=0),
+    spec("Scaffold", partition=spec("ByKey", keys=[0, 1] * 48)),
+    spec("PrivateFedAvg", workers=2, clip=1, noise_multiplier=1, sampling_rate=1, noise_seed=0),
     spec("RandomSearch", directions=2),
     *(spec(name, memory=spec("EpisodicMemory", total=8)) for name in ("GEM", "AGEM", "ExperienceReplay")),
 ]

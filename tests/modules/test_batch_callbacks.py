@@ -77,11 +77,14 @@ def test_clipping_to_a_bound_that_is_never_reached_leaves_gossip_as_it_was():
 
 def test_a_writers_own_count_moves_once_a_step():
     class Decaying(pl.Callback):
-        steps = 0
+        def __init__(self):
+            self.steps, self.state = 0, {"steps": 0}
 
         def on_train_batch_end(self, trainer, module, *_):
             self.steps += 1
-            clip_in_place(module, 1 / self.steps)
+            self.state["steps"] += 1
+            module.steps = getattr(module, "steps", 0) + 1
+            clip_in_place(module, 3 / (self.steps + self.state["steps"] + module.steps))
 
     own = in_the_module("on_train_batch_end", lambda module: clip_in_place(module, 1 / module.global_step))
     assert_same(fit(Targeted, ring_of_four, callbacks=[Decaying()]), fit(own, ring_of_four))

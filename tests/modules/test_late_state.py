@@ -265,3 +265,38 @@ def test_an_attribute_that_no_checkpoint_can_hold_is_named_by_a_resume_which_may
     unbroken = fit(Viewing, all_reduce, callbacks=[ModelCheckpoint(".", "{step}", every_n_train_steps=6)])
     assert "unsaved_attributes = ['view']" in fit(Viewing, all_reduce, resume="step=6.ckpt").error
     assert_same(fit(Viewing, forgiving, resume="step=6.ckpt"), unbroken)
+
+
+def test_an_epoch_hook_resets_in_place_what_the_steps_have_assigned():
+    class Carrying(Net):
+        def __init__(self):
+            super().__init__()
+            self.carry, self.cache = torch.zeros(4), {"carry": torch.zeros(4)}
+
+        def on_train_epoch_start(self):
+            self.carry.zero_()
+            self.cache["carry"].zero_()
+
+        def features(self, x):
+            hidden = super().features(x + self.carry + self.cache["carry"])
+            self.carry, self.cache["carry"] = hidden.detach().mean(0), x.mean(0)
+            return hidden
+
+    assert_same(fit(Carrying, all_reduce), fit(Carrying, stock_ddp, 2))
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_clipping_that_begins_late_in_the_step_is_as_under_ddp_and_a_write_that_differs_is_refused(through_data):
+    class Writing(Net):
+        def __init__(self, write):
+            super().__init__()
+            self.write = write
+
+        def features(self, x):
+            if self.current_epoch:
+                self.write(self.body.weight.data if through_data else self.body.weight.detach(), x)
+            return super().features(x)
+
+    clipping = partial(Writing, lambda weight, _: weight.clamp_(-0.2, 0.2))
+    assert_same(fit(clipping, all_reduce), fit(clipping, stock_ddp, 2))
+    assert_refused(fit(partial(Writing, lambda weight, x: weight.add_(x.mean())), all_reduce), "`body.weight`")

@@ -129,10 +129,17 @@ def test_an_optimizer_that_talks_on_its_own_is_refused_by_name():
 
 @pytest.mark.parametrize("monitor", ["train_loss", "val_loss"])
 def test_rounds_without_clients_use_up_nobodys_patience(monitor):
+    losses = []
+
     class Plateau(Net):
         def training_step(self, batch, batch_idx):
             self.log("train_loss", loss := super().training_step(batch, batch_idx), on_step=False, on_epoch=True)
+            losses.append(loss.detach())
             return loss
+
+        def on_train_epoch_end(self):
+            self.log("spread", torch.stack(losses).std())
+            losses.clear()
 
         def configure_optimizers(self):
             scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(super().configure_optimizers(), patience=0)

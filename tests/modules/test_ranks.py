@@ -16,6 +16,12 @@ class ScaledRate(Net):
         return torch.optim.SGD(self.parameters(), lr=0.05 * self.trainer.world_size)
 
 
+class Estimating(Net):
+    def configure_optimizers(self):
+        steps = self.trainer.world_size * self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), lr=self.trainer.world_size / steps)
+
+
 class WarmUp(Net):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
@@ -46,7 +52,7 @@ class DividedInSetup(Net):
         return DataLoader(samples(), batch_size=self.batch_size)
 
 
-@pytest.mark.parametrize("build", [ScaledRate, WarmUp, RateByEpoch, ByRank, DividedBatch, DividedInSetup])
+@pytest.mark.parametrize("build", [ScaledRate, Estimating, WarmUp, RateByEpoch, ByRank, DividedBatch, DividedInSetup])
 def test_a_module_gets_the_result_of_ddp(build):
     options = {"data": lambda: None} if build in (DividedBatch, DividedInSetup) else {}
     assert_same(fit(build, all_reduce, **options), fit(build, stock_ddp, 2, **options))
@@ -85,6 +91,36 @@ def test_a_loader_that_splits_its_data_covers_every_sample_once(split, divides, 
         batches = [line.split() for line in file]
     assert {len(batch) for batch in batches} == {2}
     assert sorted(int(number) for batch in batches for number in batch) == list(range(SAMPLES))
+
+
+def test_a_loader_that_is_split_once_and_kept_covers_every_sample():
+    class Keeping(Noting):
+        loader = None
+
+        def train_dataloader(self):
+            self.loader = self.loader or by_slice(self.trainer, BATCH)
+            return self.loader
+
+    assert run(lambda: trainer(all_reduce(), max_epochs=1).fit(Keeping())).error is None
+    with open("seen") as file:
+        assert sorted(map(int, file.read().split())) == list(range(SAMPLES))
+
+
+def test_a_size_that_divides_a_sum_over_the_processes_counts_those():
+    class Averaging(Net):
+        def on_train_epoch_end(self):
+            torch.distributed.all_reduce(total := torch.ones(2))
+            self.head.bias.data.copy_(total / self.trainer.world_size)
+
+    assert fit(Averaging, partial(AllReduceSGD, workers=4), 2).result["head.bias"].tolist() == [1, 1]
+
+
+def test_data_that_is_split_in_an_epoch_hook_is_refused():
+    class Splitting(Net):
+        def on_train_start(self):
+            self.own = range(self.global_rank, SAMPLES, self.trainer.world_size)
+
+    assert "also uses `global_rank`" in fit(Splitting, all_reduce).error
 
 
 def test_data_that_is_split_in_setup_is_refused():

@@ -6,7 +6,8 @@ go. So at any moment, a checkpoint that exists has its file.
 
 import glob
 import os
-import uuid
+import secrets
+import string
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -26,7 +27,8 @@ def has_any(checkpoint: dict[str, Any]) -> bool:
 
 
 def new_stamp() -> str:
-    return uuid.uuid4().hex[:12]
+    """Without digits, which Lightning would take for part of the number in the name of SLURM's checkpoint."""
+    return "".join(secrets.choice(string.ascii_lowercase) for _ in range(12))
 
 
 def save(checkpoint: dict[str, Any], path: str, stamp: str, disk: Disk) -> None:
@@ -49,7 +51,7 @@ def remove(path: str, keeping: str | None = None) -> None:
     """Other processes may be doing the same."""
     system, name = fsspec.url_to_fs(path)
     with suppress(OSError):
-        for found in system.glob(f"{glob.escape(name)}.{'[0-9a-f]' * 12}{_ENDING}"):
+        for found in system.glob(f"{glob.escape(name)}.{'[a-z]' * 12}{_ENDING}"):
             if os.path.basename(found) != keeping:
                 system.rm(found)
 

@@ -1,55 +1,79 @@
 """A rule's own attributes that change while it runs. They are saved, or a resume is refused by their names."""
 
-from collections.abc import Collection, Mapping
+import io
+import types
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_dopt import _plain, arguments
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.module.reach import ATOMS
+from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.rule import Rule, overrides
 from lightning_dopt._engine.workers.rows import Rows
-from lightning_dopt._engine.workers.state import PerWorker
 from lightning_dopt.vector import Vector
 
+_LIBRARIES = ("lightning_dopt", "lightning", "pytorch_lightning", "logging")
 _VECTOR = "__vector__"
-_OPTIMIZER = "__optimizer__"
-
-
-class _Managed(Exception):
-    """The value is, or holds, what the engine saves."""
+_STATE = "__state_dict__"
+_FIELDS = "__fields__"
+_KEPT = "__kept__"
+"""It stands for what the engine saves, or what belongs to the module."""
 
 
 class Undeclared:
     """Made when the rule has started. ``unwatched`` are the training loop's own attributes on the rule."""
 
-    def __init__(self, rule: Rule, rows: Rows, unwatched: Collection[str]) -> None:
+    def __init__(self, rule: Rule, rows: Rows, module: WorkerModule, unwatched: Collection[str]) -> None:
         self._rule = rule
         self._rows = rows
+        self._module = module
+        self._looks = 0
         listed = (name for kind in type(rule).__mro__ for name in vars(kind).get("unsaved_attributes", ()))
         self._unwatched = {*unwatched, *rule.unsaved_attributes, *listed}
         self._arguments = arguments.parameters_of(type(rule))
         self._first = {name: mark for name, (mark, _) in self._look().items()}
 
-    def _plain_form(self, value: Any, storages: set[int]) -> Any:
-        if isinstance(value, Vector):
-            return {_VECTOR: self._plain_form(value.named, storages)}
+    def _is_kept(self, value: Any, storages: set[int]) -> bool:
+        if isinstance(value, Tensor):
+            return not value.is_sparse and value.untyped_storage().data_ptr() in storages
+        if isinstance(value, nn.Module):
+            return any(value is layer for layer in self._module.root.modules())
         if isinstance(value, Optimizer):
-            return {_OPTIMIZER: value.state_dict()}
-        if isinstance(value, PerWorker) or any(
-            value is own for each in self._rows.values.values() for own in each.rows
-        ):
-            raise _Managed
-        if isinstance(value, Tensor) and not value.is_sparse and value.untyped_storage().data_ptr() in storages:
-            raise _Managed
+            return any(value is known for known in self._module.optimizers.all)
+        if any(value is own for each in self._rows.values.values() for own in each.rows):
+            return True
+        packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+        return not isinstance(value, Vector) and not packages.isdisjoint(_LIBRARIES)
+
+    def _plain_form(self, value: Any, storages: set[int], depth: int = 0) -> Any:
+        def inner(item: Any) -> Any:
+            return self._plain_form(item, storages, depth + 1)
+
+        if depth > 32:
+            raise _plain.NotPlainError("it refers to itself")
+        if isinstance(value, ATOMS):
+            return value
+        if self._is_kept(value, storages):
+            return _KEPT
+        if isinstance(value, Vector):
+            named = inner(value.named)
+            return _KEPT if any(isinstance(each, str) for each in named.values()) else {_VECTOR: named}
+        if isinstance(value, Optimizer | LRScheduler | nn.Module):
+            return {_STATE: dict(value.state_dict())}
         if type(value) is dict:
-            return {key: self._plain_form(item, storages) for key, item in value.items()}
+            return {key: inner(item) for key, item in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(self._plain_form(item, storages) for item in value)
-        if any(kind.__module__.startswith(("lightning_dopt.", "torch.nn.modules.")) for kind in type(value).__mro__):
-            raise _Managed
+            return type(value)(map(inner, value))
+        if isinstance(value, types.FunctionType | types.MethodType | partial | type | io.IOBase):
+            return _KEPT
+        if callable(value) and hasattr(value, "__dict__"):
+            return {_FIELDS: inner(vars(value))}
         return value
 
     def _look(self) -> dict[str, tuple[int, list[Any]]]:
@@ -59,6 +83,7 @@ class Undeclared:
         vectors += [each for member in rows.members for each in (member.buffers, member.replica.weights)]
         storages = {t.untyped_storage().data_ptr() for each in vectors for t in (*each.tensors, *each.separate)}
         found = {}
+        self._looks += 1
         for name, value in vars(self._rule).items():
             if name in self._unwatched or (name in self._arguments and not isinstance(value, ATOMS)):
                 continue
@@ -66,9 +91,8 @@ class Undeclared:
                 encoded = _plain.encode(self._plain_form(value, storages - {0}), rows.device)
                 found[name] = _plain.checksum(encoded), [encoded]
             except _plain.NotPlainError:
-                found[name] = id(value), []
-            except _Managed:
-                continue
+                # Nothing shows how far an iterator has come, so it counts as changed.
+                found[name] = id(value) + (self._looks if isinstance(value, Iterator) else 0), []
         return found
 
     def state_dict(self, transport: Transport) -> dict[str, Any]:
@@ -117,17 +141,22 @@ class Undeclared:
 
 
 def _rebuilt(value: Any, now: Any) -> Any:
-    """``value`` with its vectors and optimizers. Tensors go into those of ``now``, which others may hold."""
+    """``value`` with its vectors and objects. Tensors go into those of ``now``, which others may hold."""
+    if isinstance(value, str) and value == _KEPT:
+        return now
     if isinstance(value, Tensor) and isinstance(now, Tensor) and (now.shape, now.dtype) == (value.shape, value.dtype):
         now.data.copy_(value)
         return now
     if type(value) is dict and _VECTOR in value:
         fits = isinstance(now, Vector) and now.named.keys() == value[_VECTOR].keys()
         return now.load(value[_VECTOR]) if fits else Vector(value[_VECTOR]).clone()
-    if type(value) is dict and _OPTIMIZER in value:
-        if not isinstance(now, Optimizer):
-            raise ValueError("The rule has made an optimizer after its `start`. Make it there, so that it can resume.")
-        now.load_state_dict(value[_OPTIMIZER])
+    if type(value) is dict and (_STATE in value or _FIELDS in value):
+        if now is None:
+            raise ValueError("The rule has made an optimizer, a module or a helper after its `start`. Make it there.")
+        if _STATE in value:
+            now.load_state_dict(value[_STATE])
+        else:
+            vars(now).update(_rebuilt(value[_FIELDS], vars(now)))
         return now
     if type(value) is dict:
         return {key: _rebuilt(item, now.get(key) if isinstance(now, dict) else None) for key, item in value.items()}
@@ -140,5 +169,5 @@ def _rebuilt(value: Any, now: Any) -> Any:
 def give_to_parent(rule: Rule, state: Mapping[str, Any]) -> None:
     """After a run in other processes: the numbers and texts that the rule has there, and outlast a run."""
     for name, saved in (state["common"] | state["by_process"][0]).items():
-        if hasattr(rule, name) and saved and isinstance(saved[0], ATOMS):
+        if hasattr(rule, name) and saved and isinstance(saved[0], ATOMS) and saved[0] != _KEPT:
             setattr(rule, name, saved[0])

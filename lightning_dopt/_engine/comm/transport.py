@@ -1,5 +1,6 @@
 """The calls into torch.distributed, with byte counts and errors that name the step and the peer."""
 
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -63,6 +64,7 @@ class Transport:
         self._streams = Streams(device)
         self._tagged = TaggedSwaps(None, self.explaining)
         self._seconds_blocked = 0.0
+        self._calling = threading.local()
 
     @property
     def seconds_waited(self) -> float:
@@ -143,12 +145,20 @@ class Transport:
 
     @contextmanager
     def explaining(self, peer: int | None = None) -> Iterator[None]:
+        self._calling.depth = getattr(self._calling, "depth", 0) + 1
         try:
             yield
         except RuntimeError as error:
             if isinstance(error, PeerError) or is_device_error(error):
                 raise
             raise self.failure(error, () if peer is None else [peer]) from error
+        finally:
+            self._calling.depth -= 1
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether this thread's call of ``torch.distributed`` is the library's own."""
+        return getattr(self._calling, "depth", 0) > 0
 
     @contextmanager
     def guard(self, peer: int | None = None) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The module's gradients on remembered samples. It works with or without workers."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
@@ -254,14 +254,18 @@ class Replay:
             "file": files.local_name(path) or path
         }
 
-    def load_state_dict(self, state: dict[str, Any], trusted: bool = False) -> None:
-        """Unless ``state`` is ``trusted``, samples may only be of classes that torch's safe mode allows."""
+    def load_state_dict(self, state: dict[str, Any], trusted: bool = False, folders: Sequence[str] = ()) -> None:
+        """Unless ``state`` is ``trusted``, samples may only be of classes that torch's safe mode allows.
+
+        A file of samples that has moved is looked for in ``folders``.
+        """
         if "file" in state:
-            if not files.exists(state["file"]):
+            moved = [os.path.join(folder, os.path.basename(state["file"])) for folder in folders]
+            if (path := next(filter(files.exists, [state["file"], *moved]), None)) is None:
                 raise FileNotFoundError(
                     f"The checkpoint keeps its episodic memory in {state['file']}, which is missing."
                 )
-            state = state | read(state["file"], weights_only=True)
+            state = state | read(path, weights_only=True)
         if not self._calls.progress().trial:
             self._tasks.load_state_dict(state, trusted)
             self._updates = state["updates"]

@@ -80,14 +80,6 @@ class RoundSource(IndexedSource):
             self._server_plan = shard_plan(loader, lambda dataset: [withheld(dataset)], context)
             self.server_steps = self._server_plan.batches_of(0)
 
-    def refuse_overlap(self) -> None:
-        samples, counts = np.unique(np.concatenate(list(map(np.unique, self.plan.shards))), return_counts=True)
-        if counts.max() > 1:
-            raise ValueError(
-                f"The clients' shards overlap: `partition` gives sample {samples[counts.argmax()]} to {counts.max()} of"
-                " them, and so it would not be hidden as one client's data is. Give each sample to one client."
-            )
-
     def _indices(self, plan: Round) -> Iterator[tuple[int, dict[int, list[int]]]]:
         """For each batch of each group: its number, and the samples of the clients that take it."""
         layout = self.context.layout

@@ -1,7 +1,7 @@
 """Federated rounds: a cohort's clients, one after another, through the module's own step."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 
@@ -15,6 +15,7 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.plans import Row
 from lightning_dopt._engine.exchanges.participants import Participants
 from lightning_dopt._engine.exchanges.scope import Tensors
+from lightning_dopt._engine.federated import isolation
 from lightning_dopt._engine.federated.cohort import Cohort, Unaveraged
 from lightning_dopt._engine.federated.data import Round, RoundSource, spread
 from lightning_dopt._engine.federated.health import ServerHealth
@@ -87,7 +88,7 @@ class Federation:
         return self.server.clients
 
     def isolate(self) -> None:
-        self.source.refuse_overlap()
+        isolation.refuse_overlap(self.source.loader.dataset, self.source.plan.shards)
         self.server.isolates_clients = True
         self._turns.drops_logs = True
         self._module.nested.shares_logs = False
@@ -110,7 +111,7 @@ class Federation:
         """It chooses the cohort. The one row holds the first client's first batch, for callbacks to see."""
         source = self._current_source()
         if source is not self.source and self.server.isolates_clients:
-            source.refuse_overlap()
+            isolation.refuse_overlap(source.loader.dataset, source.plan.shards)
         self.source = source
         source.follow_loader()
         self._round = self._plan(self._position.batches)
@@ -151,14 +152,15 @@ class Federation:
         self._due = ["server", "clients"] if self.source.server_steps else ["clients"]
         self._workers.keeps_structure = True  # a process may have no client to notice a change with
         self._store.catch_up()
-        try:
-            yield
-            self._require_next(None)
-            self._warn_of_dropped_clients()
-        finally:
-            self._workers.keeps_structure = False
-            self._rule_has_client = False
-            self._store.load_server()
+        with isolation.refusing_extra_state(self._module.root) if self.server.isolates_clients else nullcontext():
+            try:
+                yield
+                self._require_next(None)
+                self._warn_of_dropped_clients()
+            finally:
+                self._workers.keeps_structure = False
+                self._rule_has_client = False
+                self._store.load_server()
 
     def after_update(self) -> None:
         """The clients have been checked one by one."""
@@ -217,7 +219,7 @@ class Federation:
 
     def _train_isolated(self, steps: dict[int, int]) -> dict[int, _Report]:
         """What clients leave in their attributes is dropped when they are saved."""
-        with keeping_metrics(self._module) as updated:
+        with keeping_metrics(self._module) as updated, self._loop.without_loggers():
             reports = self._train(steps)
         lists = [key[1] for slot in self._store.loaded for key, own in slot.attributes.items() if type(own) is list]
         self._turns.dropped.update(updated, lists)

@@ -1,6 +1,6 @@
 """Per-worker values in ordinary attributes: hidden states, counters, an optimizer's own step count."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from operator import is_
@@ -86,6 +86,24 @@ class Overlay:
                 result[key] = now
             for key, value in before.items():
                 self.put(key, value)
+
+    def undoing(self) -> Callable[[], None]:
+        """A call that undoes what has been rebound since the last look, also once that has been shared."""
+        before = [
+            (self.spaces[name], entry, seen.get(entry, ABSENT))
+            for name, seen in self._seen.items()
+            for entry in (seen.keys() | self.spaces[name].keys()) - self._ignored
+            if self.spaces[name].get(entry, ABSENT) is not seen.get(entry, ABSENT)
+        ]
+
+        def undo() -> None:
+            for space, entry, value in before:
+                if value is ABSENT:
+                    space.pop(entry, None)
+                else:
+                    space[entry] = value
+
+        return undo
 
     def share(self, owners: list[Values], assigned: Iterable[Key] = ()) -> list[Key]:
         """What was rebound since the last look, or ``assigned`` the value that it had, is everyone's. Returns which."""

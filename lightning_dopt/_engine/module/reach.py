@@ -39,7 +39,8 @@ def _is_closed_class(kind: Any) -> bool:
     if issubclass(kind, _CLOSED):
         return True
     packages = tuple(f"{package}." for package in _SURROUNDINGS)
-    return not issubclass(kind, nn.Module) and any(f"{base.__module__}.".startswith(packages) for base in kind.__mro__)
+    homes = [f"{base.__module__}." for base in kind.__mro__ if not base.__name__.endswith("Mixin")]
+    return not issubclass(kind, nn.Module) and any(home.startswith(packages) for home in homes)
 
 
 def holder_of(value: Any) -> dict[Any, Any] | list[Any] | None:
@@ -71,7 +72,7 @@ def _is_filled(cell: types.CellType) -> bool:
 
 
 def _children(value: Any, closures: bool) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, types.MethodType):
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
         yield "__self__", value.__self__
     elif isinstance(value, types.FunctionType) and closures:
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)

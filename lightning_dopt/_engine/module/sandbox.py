@@ -3,7 +3,7 @@
 import copy
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,18 +39,10 @@ def _containers_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
 
 
 @contextmanager
-def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], attributes: Values) -> Iterator[None]:
-    """The consensus that is showing takes one worker's values for a while. What is done in here leaves no trace."""
-    shown = module.parameters | module.buffers.named
-    names = [name for name in entries.keys() & shown.keys() if entries[name].data_ptr() != shown[name].data_ptr()]
-    before = on_host({name: shown[name] for name in names})
-    module.show_attributes(attributes)
-    snapshot = module.snapshot()
-    values = (value for layer in module.root.modules() for value in vars(layer).values())
+def _keeping_containers(root: nn.Module) -> Iterator[None]:
+    values = (value for layer in root.modules() for value in vars(layer).values())
     contents = [(container, copy.copy(container)) for container in _containers_in(values)]
     try:
-        for name in names:
-            shown[name].data.copy_(entries[name])
         yield
     finally:
         for container, items in contents:
@@ -59,6 +51,22 @@ def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], att
                 container.update(items)
             else:
                 container.extend(items)
+
+
+@contextmanager
+def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], attributes: Values) -> Iterator[None]:
+    """The consensus that is showing takes one worker's values for a while. What is done in here leaves no trace."""
+    shown = module.parameters | module.buffers.named
+    names = [name for name in entries.keys() & shown.keys() if entries[name].data_ptr() != shown[name].data_ptr()]
+    before = on_host({name: shown[name] for name in names})
+    module.show_attributes(attributes)
+    snapshot = module.snapshot()
+    try:
+        for name in names:
+            shown[name].data.copy_(entries[name])
+        with _keeping_containers(module.root):
+            yield
+    finally:
         snapshot.restore()
         for name in names:
             shown[name].data.copy_(before[name])
@@ -70,10 +78,13 @@ def keeping_metrics(module: WorkerModule) -> Iterator[list[str]]:
     """Undo what is added to the module's metrics in here. The list that it gives then names the classes of those."""
     metrics = module.nested.metrics
     counts = [metric.update_count for metric in metrics]
-    snapshots = [Snapshot(metric) for metric in metrics]
+    snapshots = [Snapshot(metric, own=[list(vars(metric).values())]) for metric in metrics]
     updated: list[str] = []
     try:
-        yield updated
+        with ExitStack() as stack:
+            for metric in metrics:
+                stack.enter_context(_keeping_containers(metric))
+            yield updated
     finally:
         updated += [type(m).__name__ for m, count in zip(metrics, counts, strict=True) if m.update_count != count]
         for snapshot in snapshots:

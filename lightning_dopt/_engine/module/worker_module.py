@@ -238,6 +238,14 @@ class WorkerModule:
             self.optimizers.note(self.reachable().values())
         self.optimizers.share(replicas)
 
+    def undoing_unshared(self) -> list[Callable[[], None]]:
+        """Calls that undo what has been done to attributes and to the optimizers' settings since :meth:`share`."""
+        return [
+            self.attributes.undoing(),
+            self.optimizers.settings.undoing(),
+            partial(self.nested.undo, may_wait=False),
+        ]
+
     # Steps
 
     def begin_step(self) -> None:

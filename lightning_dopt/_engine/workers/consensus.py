@@ -10,6 +10,7 @@ from lightning_dopt._changes import Digest, digests
 from lightning_dopt._engine.comm.exact_mean import mean_over_groups
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.module.binding import Binding
+from lightning_dopt._engine.module.contents import contents_of
 from lightning_dopt._engine.module.overlay import Key
 from lightning_dopt._engine.workers.state_edits import StateEdits
 from lightning_dopt._engine.workers.workers import Workers
@@ -44,6 +45,12 @@ class Display:
         self._state_edits = StateEdits(rows.replicas)
         self._reference: dict[str, Digest] = {}
         self._assigned: dict[Key, bool] = {}
+        self._watch_own_values()
+
+    def _watch_own_values(self) -> None:
+        """Hooks see the first worker's, and may change one in place."""
+        own = {key: contents_of(value) for key, value in self._behind.attributes.items()}
+        self._own_values = {key: contents for key, contents in own.items() if contents is not None}
 
     def mark(self) -> None:
         """Changes count from here."""
@@ -89,7 +96,10 @@ class Display:
         if not self.copies_weights:
             self._bring_weights_home()
         self._state_edits.share()
-        self._workers.share([key for key, unchanged in self._assigned.items() if unchanged], watch=True)
+        assigned = [key for key, unchanged in self._assigned.items() if unchanged]
+        written = [key for key, contents in self._own_values.items() if contents.has_changed(may_wait=True)]
+        self._workers.share([*assigned, *written], watch=True)
+        self._watch_own_values()
         self._assigned = {}
 
     def close(self) -> bool:

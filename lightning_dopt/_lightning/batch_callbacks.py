@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import lightning.pytorch as pl
 import torch.distributed as dist
@@ -58,6 +59,7 @@ class _Touches(TorchFunctionMode):
     """It calls ``on_read`` before the first operation that uses the values of ``tensors``, or makes an alias of one.
 
     ``on_write`` is called before an operation in place on them or on an alias. While ``is_paused``, nothing counts.
+    Every tensor whose values are used goes through ``check``.
     """
 
     def __init__(
@@ -66,8 +68,10 @@ class _Touches(TorchFunctionMode):
         on_read: Callable[[], None],
         on_write: Callable[[], None],
         is_paused: Callable[[], bool],
+        check: Callable[[Tensor], None] = nothing,
     ) -> None:
         super().__init__()
+        self._check = check
         self._tensors = {id(tensor): tensor for tensor in tensors}
         self._on_read = on_read
         self._on_write = on_write
@@ -84,12 +88,15 @@ class _Touches(TorchFunctionMode):
         return any(start in span for span in self._spans)
 
     def _look(self, name: str, writes: bool, args: Any, kwargs: dict[str, Any]) -> None:
+        used = list(_tensors_in([*args, *kwargs.values()]))
+        for tensor in used:
+            self._check(tensor)
         targets = [kwargs.get("out")]
         if writes or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__")):
             targets += [*args[:1], kwargs.get("tensor")]
         if any(map(self._is_ours, _tensors_in(targets))):
             self._on_write()
-        if self._spans is None and any(map(self._is_ours, _tensors_in([*args, *kwargs.values()]))):
+        if self._spans is None and any(map(self._is_ours, used)):
             self._on_read()
             dense = [each for each in self._tensors.values() if type(each.data) is Tensor and not each.is_sparse]
             self._spans = [range(each.data_ptr(), each.data_ptr() + each.nbytes) for each in dense]
@@ -114,6 +121,15 @@ def _attributes_of(callback: pl.Callback) -> list[tuple[dict[Any, Any], dict[Any
     return [(each, dict(each)) for each in holders if each is own or (isinstance(each, dict) and len(each) < 1000)]
 
 
+def aliases_in_callbacks(trainer: pl.Trainer) -> dict[int, Tensor]:
+    """By their ids: the callbacks' tensors that lie where a weight lies now. They don't follow it to the workers."""
+    weights = [each for each in trainer.lightning_module.parameters() if each.requires_grad and not each.is_sparse]
+    storages = {id(storage): storage for storage in map(Tensor.untyped_storage, weights)}
+    callbacks = (each for each in hooks.callbacks_of(trainer) if hooks.defines(each, START, END))
+    kept = (value for each in callbacks for _, value in leaves(vars(each)) if type(value) is Tensor)
+    return {id(each): each for each in kept if not each.is_sparse and id(each.untyped_storage()) in storages}
+
+
 def _refusal(callback: pl.Callback, hook: str, why: str) -> RuntimeError:
     return RuntimeError(
         f"{type(callback).__name__} writes to the module's tensors in `{hook}`, {why}. Make that write in the module's"
@@ -134,6 +150,7 @@ class BatchCallbacks:
         self._attributes: dict[tuple[int, str], list[tuple[dict[Any, Any], dict[Any, Any]]]] = {}
         """A callback's as they were before its hook, so that several runs of it count as one."""
         self._warned: set[int] = set()
+        self.aliases = WeakValueDictionary[int, Tensor]()
         self._readers: Readers | None = None
         self._thread = threading.get_ident()
         counts = Counter[str]()
@@ -229,10 +246,17 @@ class BatchCallbacks:
             undo.extend(module.undoing_unshared())
             raise _AboutToWrite
 
+        def check(tensor: Tensor) -> None:
+            if id(tensor) in self.aliases:
+                raise RuntimeError(
+                    f"{type(callback).__name__} uses, in `{hook}`, a weight's `data` or a `state_dict` that it has kept"
+                    " from an earlier hook. That does not follow the workers. Keep the parameters, or clones."
+                )
+
         run.workers.share()  # so that what this hook does can be told from what came before
         tensors = [*module.parameters.values(), *module.buffers.tensors]
         with ExitStack() as stack, self._noting_collectives():
-            with _Touches(tensors, on_read, on_write, is_paused=lambda: view.users > is_shown):
+            with _Touches(tensors, on_read, on_write, is_paused=lambda: view.users > is_shown, check=check):
                 getattr(callback, hook)(self._trainer, self._trainer.lightning_module, *_arguments(hook, turn))
             if is_shown and view.display is not None and view.display.edits():
                 raise _refusal(callback, hook, "in a way that can't be repeated for each worker")

@@ -21,7 +21,7 @@ from lightning_dopt._engine.step import EndEpoch
 from lightning_dopt._engine.turns import Turn
 from lightning_dopt._engine.workers.budget import Budget
 from lightning_dopt._lightning import hooks, stock_callbacks
-from lightning_dopt._lightning.batch_callbacks import BatchCallbacks
+from lightning_dopt._lightning.batch_callbacks import BatchCallbacks, aliases_in_callbacks
 from lightning_dopt._lightning.calls import calls_for
 from lightning_dopt._lightning.loaders import loaders_of
 from lightning_dopt._lightning.logs import Logs
@@ -66,12 +66,14 @@ class Driver:
             unwatched_on_rule=unwatched_on_rule,
             outsiders=[trainer, trainer.strategy, trainer.precision_plugin, *trainer.loggers, *callbacks],
         )
+        aliases = aliases_in_callbacks(trainer)  # before the weights move into the workers' rows
         self.run = Run(rule, self._calls, surroundings, setting, position, saved)
         self.logs = Logs(trainer, setting.rendezvous, self.run.turns)
         self.profile = trainer.profiler.profile  # type: ignore[attr-defined]
         self._validates = False
         self._is_validation_due = self._loop._should_check_val_fx
         self.batch_callbacks = BatchCallbacks(trainer, self.run, self._calls, self.logs)
+        self.batch_callbacks.aliases.update(aliases)
         # A callback may be on one process only, and showing the consensus is a collective.
         names = [n for n in _EPOCH_HOOKS if any(hooks.defines(o, n) for o in (trainer.lightning_module, *callbacks))]
         self._watched = {name for theirs in setting.transport.from_all(names) for name in theirs}
@@ -134,6 +136,8 @@ class Driver:
         run.seeds.seed_globals(Stream.HOOKS, run.position.batches, len(hook))
         with run.view.display.noting_assignments() if run.view.display else nullcontext():
             yield
+        if hook in ("on_train_start", "on_train_epoch_start") and run.view.display is not None:
+            self.batch_callbacks.aliases.update(aliases_in_callbacks(self._trainer))
 
     def monitoring(self) -> AbstractContextManager[None]:
         """Around what judges the latest step."""

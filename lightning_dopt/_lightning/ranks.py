@@ -130,6 +130,11 @@ class Ranks:
         self._note(hook, _RANK)
         return process
 
+    def note_local_rank(self) -> None:
+        """Data may be split by it too."""
+        if self._data_size is not None:
+            self._read_for_data.add(_RANK)
+
     def note_gathering(self, collective: str) -> None:
         """It covers the processes, so a ``world_size`` that follows it counts those."""
         if self._workers() != self._processes and (hook := self._training_hook()) is not None:
@@ -181,7 +186,7 @@ class Ranks:
         if _RANK in self._read_for_data and self._told_in_setup not in (None, self._processes):
             raise RuntimeError(
                 f"`setup` reads `trainer.world_size`, which there counts the {self._told_in_setup} workers, and the"
-                " data hooks also read `global_rank`, which there counts processes. Data that is split by the two would"
+                " data hooks also read a rank, which there counts processes. Data that is split by the two would"
                 " be lost. Split it in `train_dataloader`, and guard other code with `trainer.is_global_zero`."
             )
 

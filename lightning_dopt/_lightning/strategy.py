@@ -269,6 +269,19 @@ class Adapter(Rule, DDPStrategy):
 
     @property
     @override
+    def local_rank(self) -> int:
+        if self._ranks is not None:
+            self._ranks.note_local_rank()
+        return super().local_rank
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[super().local_rank]
+
+    @property
+    @override
     def is_global_zero(self) -> bool:
         return super().global_rank == 0
 

@@ -103,6 +103,16 @@ def test_a_writer_that_keeps_tensors_of_its_own_is_refused_by_name():
     assert "Lookahead writes" in fit(Net, ring_of_four, callbacks=[Lookahead()]).error
 
 
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
+def test_a_callback_that_uses_a_state_dict_from_an_earlier_hook_is_refused_by_name(hook):
+    class Keeping(pl.Callback):
+        def on_train_batch_end(self, *_):
+            self.kept["head.bias"].clamp_(-0.1, 0.1)
+
+    setattr(Keeping, hook, lambda self, trainer, module: setattr(self, "kept", module.state_dict()))
+    assert "Keeping uses" in fit(Net, ring_of_four, callbacks=[Keeping()]).error
+
+
 class Reader(pl.Callback):
     def __init__(self, reads=lambda trainer: True, afterwards=lambda trainer: None):
         self.reads, self.afterwards, self.seen = reads, afterwards, []

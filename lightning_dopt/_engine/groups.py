@@ -121,7 +121,7 @@ class Groups:
         weights = turn.worker.replica.weights
         before = weights.clone() if module.searching and len(group) > 1 else None
         with self._turns.counting_writes_once(turn, group, self._written.keys() & weights.named.keys()):
-            is_outermost = turn is group[0] or turn is group[-1]
+            is_outermost = len(group) > 1 and turn in (group[0], group[-1])
             writes: InPlaceWrites | Watch[str]
             if module.searching and len(group) == 1:
                 writes = Watch(module.weights.named)

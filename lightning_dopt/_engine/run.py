@@ -235,6 +235,12 @@ class Run:
                 " their module a `reset_parameters` method that sets them."
             )
 
+    def finish_start(self) -> None:
+        """After the hooks that open a run, which may have made helpers that the workers have saved state for."""
+        if self.module.nested.awaited and self.view.display is not None:
+            self.view.display.share()
+        self.module.nested.awaited = None
+
     def begin_batch(self, row: Row) -> list[Turn]:
         """Give the module back to the workers, and move their batches to the device."""
         if self.view.latest is not None:

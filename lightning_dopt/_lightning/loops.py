@@ -60,6 +60,7 @@ class FitLoop(_FitLoop):
     def on_run_start(self) -> None:
         with self._driver.showing("on_train_start"):
             super().on_run_start()
+        self._driver.run.finish_start()
 
     @override
     def on_advance_start(self) -> None:

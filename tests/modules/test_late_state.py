@@ -73,7 +73,15 @@ def slide(window, x):
     return sum(window)
 
 
+class Registry(dict):
+    def __init__(self):
+        self.total = 0.0
+
+
 KINDS = {
+    "an attribute of a dict's subclass": (Registry, add_to),
+    "a generator's method": (lambda: random.Random(0).random, lambda draw, x: draw()),
+    "a sparse tensor": (lambda: torch.ones(2).to_sparse(), lambda state, x: float(state.mul_(1 + x / 4).sum())),
     "a number in a helper": (lambda: SimpleNamespace(total=0.0), add_to),
     "a class with slots": (Slotted, add_to),
     "twenty levels deep": (deep, lambda state, x: add_to(innermost(state), x)),
@@ -300,3 +308,13 @@ def test_clipping_that_begins_late_in_the_step_is_as_under_ddp_and_a_write_that_
     clipping = partial(Writing, lambda weight, _: weight.clamp_(-0.2, 0.2))
     assert_same(fit(clipping, all_reduce), fit(clipping, stock_ddp, 2))
     assert_refused(fit(partial(Writing, lambda weight, x: weight.add_(x.mean())), all_reduce), "`body.weight`")
+
+
+def test_a_helper_that_is_made_when_training_starts_gets_its_state_back_in_a_resume():
+    class Starting(Late):
+        def on_train_start(self):
+            self.state = SimpleNamespace(total=0.0)
+
+    build, saver = partial(Starting, dict, add_to), ModelCheckpoint(".", "{step}", every_n_train_steps=6)
+    unbroken = fit(build, ring, callbacks=[saver])
+    assert_same(fit(build, ring, resume="step=6.ckpt"), unbroken)

@@ -101,6 +101,23 @@ class _OfTensor(Contents):
         self._mark()
 
 
+class _OfSparseTensor(Contents):
+    @override
+    def _read(self) -> Tensor:
+        self._version = self.target._version
+        return self.target.detach().clone()
+
+    @override
+    def has_changed(self, may_wait: bool) -> bool:
+        return self.target._version != self._version
+
+    @override
+    def restore(self) -> None:
+        with torch.no_grad():
+            self.target.copy_(self.value)
+        self._version = self.target._version
+
+
 class _OfArray(Contents):
     @override
     def _read(self) -> np.ndarray:
@@ -214,6 +231,8 @@ def _is_writable(tensor: Tensor) -> bool:
 
 def contents_of(value: Any) -> Contents | None:
     """None if there is nothing that could be changed in this way."""
+    if isinstance(value, Tensor) and value.is_sparse and not value.is_inference():
+        return _OfSparseTensor(value)
     if isinstance(value, Tensor):
         return _OfTensor(value) if _is_writable(value) else None
     if isinstance(value, np.ndarray):  # a mapped one is a file

@@ -96,11 +96,15 @@ def _has_only_grown(contents: Contents) -> bool:
 
 def _shares_storage(tensor: Tensor, other: Tensor) -> bool:
     """Asking a frozen weight for its address would count as a write."""
-    return not other.is_sparse and type(other.data) is Tensor and tensor.untyped_storage() is other.untyped_storage()
+    return (
+        not (tensor.is_sparse or other.is_sparse)
+        and type(other.data) is Tensor
+        and tensor.untyped_storage() is other.untyped_storage()
+    )
 
 
 def _lies_within(tensor: Tensor, others: Collection[Tensor]) -> bool:
-    start = tensor.data_ptr()
+    start = -1 if tensor.is_sparse else tensor.data_ptr()
     return any(0 <= start - other.data_ptr() < other.nbytes for other in others)
 
 
@@ -114,6 +118,7 @@ class Nested:
         dicts: Those that are watched, each with its entries as they were last seen in ``copies``.
         has_more: Whether anything else is watched.
         shares_logs: Whether a list that only grows is all workers'.
+        awaited: The saved places that the first hooks of a run may still make. Afterwards it is None.
         is_stale: Whether hooks have brought objects that :meth:`survey` has yet to list.
     """
 
@@ -141,6 +146,7 @@ class Nested:
         self.has_more = False
         self.shares_logs = True
         self.is_stale = True
+        self.awaited: dict[str, Place] | None = {}
         self._has_warned_of_size = False
 
     # What there is to watch
@@ -168,6 +174,7 @@ class Nested:
             p: name for p, each in tensors.items() for name in frozen if _shares_storage(each, frozen[name])
         }
         self._follow_slots(owners)
+        self.find_places(self.awaited or {})
         self.has_more = bool(self._contents or self._logs)
         self._warn_of_size()
 
@@ -291,6 +298,8 @@ class Nested:
     def _add_slot(self, path: str, slot: _Entry | Contents, value: Any) -> None:
         self.slots[path] = slot
         self._attributes.put((SPACE, path), value)
+        if (SPACE, path) in self._attributes.defaults:  # the workers' values have come before their place
+            self._attributes.defaults[SPACE, path] = value
         if len(self.slots) == _COSTLY_PLACES:
             self._warn(
                 f"Steps have changed {_COSTLY_PLACES:,} places below the module's attributes, such as `{path}`. Each"
@@ -341,7 +350,7 @@ class Nested:
 
     def find_places(self, places: Mapping[str, Place]) -> None:
         """Find the places that another process or an earlier run has learnt of."""
-        for path, place in places.items():
+        for path, place in list(places.items()):
             if path in self.slots:
                 continue
             if place is True and path in self._contents:
@@ -349,6 +358,8 @@ class Nested:
             elif place is not True and (entry := self._entry_at(path, place)) is not None:
                 value = entry.copy[entry.key] if isinstance(entry.copy, list) else entry.copy.get(entry.key, ABSENT)
                 self._add_slot(path, entry, value)
+            elif self.awaited is not None:
+                self.awaited[path] = place
 
     def _entry_at(self, path: str, place: Place) -> _Entry | None:
         holders: dict[str, tuple[Any, Any]]

@@ -89,6 +89,8 @@ def _children(value: Any, closures: bool) -> Iterator[tuple[Any, Any]]:
         if isinstance(holder := holder_of(value), dict):
             yield from list(holder.items())
         yield from slots_of(value).items()
+    if isinstance(value, dict | list | deque) and (fields := getattr(value, "__dict__", None)):
+        yield "__dict__", fields
     if isinstance(value, Tensor):
         yield from ((f"hook{number}", hook) for number, hook in enumerate(hooks_on(value)))
 

@@ -40,7 +40,8 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
     if value is None or kind in (bool, int, float, complex, str, bytes, torch.device, torch.dtype, torch.Size):
         return value
     if isinstance(value, Tensor):
-        tensor = value.detach().to(CPU, copy=copy).as_subclass(Tensor)
+        tensor = value.detach().to(CPU, copy=copy)
+        tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
         return {_TAG: "host", "value": tensor} if value.device == CPU != device else tensor
     if kind in (list, tuple):
         return kind(map(inner, value))

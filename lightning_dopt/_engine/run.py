@@ -237,7 +237,7 @@ class Run:
 
     def finish_start(self) -> None:
         """After the hooks that open a run, which may have made helpers that the workers have saved state for."""
-        if self.module.nested.awaited and self.view.display is not None:
+        if (self.module.nested.awaited or self.module.nested.slots) and self.view.display is not None:
             self.view.display.share()
         self.module.nested.awaited = None
 

@@ -200,7 +200,9 @@ class Nested:
         copies |= {id(each.target): each.value for each in self._contents.values()}
         for path, slot in list(self.slots.items()):
             is_removed = path not in self.space and (SPACE, path) not in self._attributes.defaults
-            if is_removed or id(slot.target) not in copies:
+            if self.awaited is not None and id(slot.target) not in copies:
+                self.awaited[path] = _place_of(self.slots.pop(path))
+            elif is_removed or id(slot.target) not in copies:
                 del self.slots[path]
                 self._attributes.put((SPACE, path), ABSENT)
                 for values in (self._attributes.defaults, self._attributes.common, *owners):

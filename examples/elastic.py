@@ -36,7 +36,8 @@ class Digits(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
 
     def on_train_start(self) -> None:
-        self.print(f"Training from step {self.global_step} on {self.trainer.world_size} processes", flush=True)
+        processes = self.trainer.num_nodes * self.trainer.num_devices
+        self.print(f"Training from step {self.global_step} on {processes} processes", flush=True)
 
 
 def launcher_count(torchrun: str, slurm: str) -> int:

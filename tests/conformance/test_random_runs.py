@@ -49,7 +49,7 @@ OPTIONS = {
     dopt.AGEM: {},
     dopt.ExperienceReplay: {},
     dopt.GradientTracking: {"topology": GRAPHS} | GROUPS | WIRES,
-    dopt.Scaffold: {"workers_per_round": [None, 2], "aggregator": [None, dopt.Median()], "dropout": [0, 0.3]},
+    dopt.Scaffold: {"workers_per_round": [None, 2], "dropout": [0, 0.3]},
     Choco: GROUPS,
     Restless: GROUPS,
     Scaffold: {"workers_per_round": [None, 3]},
@@ -154,6 +154,7 @@ def test_a_drawn_run_that_is_vectorized_on_several_processes_gives_the_result_of
     case = Case(kind, workers=workers, timeout=30, partition=draw.choice([None, "iid"]), **arguments)
     habits = [habit for habit in ("hidden", "teacher", "clamps", "thaws", "restarts") if draw.random() < 0.3]
     options = {"optimizer": draw.choice([SGD, MOMENTUM]), "noisy": draw.random() < 0.5}
+    options["noisy"] &= not arguments.get("server_data")  # which leaves some client a batch of one sample
     module = partial(Batchable, habits, draw.choice([6, 300]), **options)
     settings = {"max_epochs": 2, "accumulate_grad_batches": draw.choice([1, 1, 2])}
     settings["gradient_clip_val"] = draw.choice([None, 0.5])

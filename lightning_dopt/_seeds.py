@@ -2,7 +2,7 @@
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -71,20 +71,30 @@ def _global_generator(device: torch.device | None) -> torch.Generator | None:
     return generators[device.index] if generators else None
 
 
-@contextmanager
-def preserved(device: torch.device | None = None) -> Iterator[None]:
-    """Put the global random streams back afterwards."""
+def rewinder(device: torch.device | None = None) -> Callable[[], None]:
+    """A call that puts the global random streams back to where they are now."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()  # noqa: NPY002
     generators = [each for each in (torch.default_generator, _global_generator(device)) if each is not None]
     states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
+
+    def rewind() -> None:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
+
+    return rewind
+
+
+@contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Put the global random streams back afterwards."""
+    rewind = rewinder(device)
+    try:
+        yield
+    finally:
+        rewind()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Callbacks' batch hooks, which run once for all workers.
 
 A hook that reads the weights is shown the consensus. One that writes to them is stopped before its first write, and
-from then on runs in each worker's turn, as the module's own hook does.
+runs in each worker's turn instead, as the module's own hook does, until a batch in which it writes nothing.
 """
 
 import threading

@@ -12,7 +12,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch import plugins
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy
@@ -126,14 +125,8 @@ class LightningCalls(TrainerCalls):
     def without_autocast(self) -> AbstractContextManager[None]:
         return patched((self._plugin, "forward_context", nullcontext)) if self.autocasts else nullcontext()
 
-    @contextmanager
-    def without_loggers(self) -> Iterator[None]:
-        loggers = self._trainer.loggers
-        self._trainer.loggers = [DummyLogger() for _ in loggers]
-        try:
-            yield
-        finally:
-            self._trainer.loggers = loggers
+    def without_loggers(self) -> AbstractContextManager[None]:
+        return hooks.without_loggers(self._trainer)
 
     def set_last_batch(self, last: bool) -> None:
         self._loop.batch_progress.is_last_batch = last

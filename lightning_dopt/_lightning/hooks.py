@@ -1,10 +1,12 @@
 """Calling hooks, and knowing which are worth calling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 from lightning.pytorch import callbacks
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer import call
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -67,6 +69,17 @@ def call_our_hook(trainer: pl.Trainer, hook: str, *args: Any) -> None:
     for callback in callbacks_of(trainer):
         if hasattr(callback, hook):
             getattr(callback, hook)(trainer, trainer.lightning_module, *args)
+
+
+@contextmanager
+def without_loggers(trainer: pl.Trainer) -> Iterator[None]:
+    """What a logger is handed in here goes nowhere."""
+    loggers = trainer.loggers
+    trainer.loggers = [DummyLogger() for _ in loggers]
+    try:
+        yield
+    finally:
+        trainer.loggers = loggers
 
 
 def is_log_step(trainer: pl.Trainer) -> bool:

@@ -20,11 +20,12 @@ from lightning_dopt._patching import Patch
 _REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
 
 
-def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
+def as_it_is(value: Any, *_: Any, **__: Any) -> Any:
+    """Stands in for a collective that is not needed."""
     return value
 
 
-_SYNCED = {"sync_dist": True, "sync_dist_fn": _as_it_is}
+_SYNCED = {"sync_dist": True, "sync_dist_fn": as_it_is}
 """For a value that covers all processes already. Without `sync_dist`, Lightning would advise it."""
 
 

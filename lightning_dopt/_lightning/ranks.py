@@ -1,6 +1,5 @@
 """What ``world_size`` and ``global_rank`` mean to a module: workers where it trains, processes where it splits data."""
 
-import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,8 +7,6 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-import numpy as np
-import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
@@ -17,6 +14,7 @@ from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.plans import length_of
 from lightning_dopt._lightning import hooks
 from lightning_dopt._patching import patched
+from lightning_dopt._seeds import rewinder
 
 _SIZE = "world_size"
 _RANK = "global_rank"
@@ -213,7 +211,7 @@ class Ranks:
         """What ``make`` returns: with a worker's batch size, and a process's part of any data that it splits."""
         workers = self._workers()
         self._read_for_data.discard(_SIZE)
-        streams = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
+        rewind_streams = rewinder()
         with self._telling(self._processes):
             for_processes = make()
         self._refuse_split_in_setup()
@@ -221,9 +219,7 @@ class Ranks:
             return for_processes
         shares = list(map(_share, _loaders_in(for_processes)))
         self._read_for_data.discard(_SIZE)
-        torch.set_rng_state(streams[0])
-        np.random.set_state(streams[1])  # noqa: NPY002
-        random.setstate(streams[2])
+        rewind_streams()
         with self._telling(workers):
             for_workers = make()
         splits = _RANK in self._read_for_data or shares != list(map(_share, _loaders_in(for_workers)))

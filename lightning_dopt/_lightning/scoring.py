@@ -6,7 +6,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 import numpy as np
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -17,6 +16,8 @@ from lightning_dopt import _seeds
 from lightning_dopt._engine.data.matching import Matcher, unsplit
 from lightning_dopt._engine.module.sandbox import keeping_settings, with_worker_weights
 from lightning_dopt._engine.run import Run
+from lightning_dopt._lightning import hooks
+from lightning_dopt._lightning.logs import as_it_is
 from lightning_dopt._patching import Patch, nothing, patched
 from lightning_dopt._seeds import Stream
 
@@ -36,14 +37,12 @@ def _unseen(trainer: pl.Trainer) -> Iterator[None]:
     ]
     hidden += [(connector, name, {}) for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")]
     with patched(*hidden, (connector, "_first_loop_iter", None)), _seeds.preserved(trainer.strategy.root_device):
-        loggers = trainer.loggers
-        trainer.loggers = [DummyLogger() for _ in trainer.loggers]
         trainer.validating = True
         try:
-            yield
+            with hooks.without_loggers(trainer):
+                yield
         finally:
             trainer.state.stage = stage
-            trainer.loggers = loggers
 
 
 def validate_now(trainer: pl.Trainer, run: Run | None) -> list[dict[str, Any]]:
@@ -52,10 +51,6 @@ def validate_now(trainer: pl.Trainer, run: Run | None) -> list[dict[str, Any]]:
         return []
     with _unseen(trainer), nullcontext() if run is None else keeping_settings(run.module):
         return trainer.fit_loop.epoch_loop.val_loop.run()
-
-
-def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
-    return value
 
 
 def _validate_alone(trainer: pl.Trainer, loaders: Any, seed: int) -> dict[str, float]:
@@ -67,9 +62,9 @@ def _validate_alone(trainer: pl.Trainer, loaders: Any, seed: int) -> dict[str, f
     metrics = [each for each in trainer.lightning_module.modules() if isinstance(each, Metric)]
     alone = [
         (epoch_loop, "val_loop", loop),
-        (trainer._data_connector, "_prepare_dataloader", _as_it_is),
+        (trainer._data_connector, "_prepare_dataloader", as_it_is),
         (strategy, "barrier", nothing),
-        *((strategy, name, _as_it_is) for name in ("reduce", "all_gather", "broadcast", "reduce_boolean_decision")),
+        *((strategy, name, as_it_is) for name in ("reduce", "all_gather", "broadcast", "reduce_boolean_decision")),
         *((metric, "distributed_available_fn", lambda: False) for metric in metrics),
     ]
     with patched(*alone), _unseen(trainer):

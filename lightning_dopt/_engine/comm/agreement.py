@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,7 @@ import torch.distributed as dist
 
 from lightning_dopt._engine.comm.transport import Transport
 
-FOREVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
+_FOREVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _SECONDS_BEFORE_NOTICE = 20
 
 
@@ -87,6 +88,35 @@ class Rendezvous:
                 self.store.set(f"gone/{self.transport.rank}", "")
 
 
+class Listener:
+    """A thread in each process that sleeps until any process wakes all, or until it is closed.
+
+    It then calls ``on_wake`` once, with its own connection to the store. A waiting connection serves nobody else.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, topic: str, on_wake: Callable[[Any], None]) -> None:
+        self._store = rendezvous.store
+        self._transport = rendezvous.transport
+        self._topic = topic
+        self._thread = threading.Thread(target=self._listen, args=[self._store.clone(), on_wake], daemon=True)
+        self._thread.name = f"lightning_dopt-{topic}"
+        self._thread.start()
+
+    def _listen(self, store: Any, on_wake: Callable[[Any], None]) -> None:
+        with suppress(RuntimeError):  # a lost peer is reported by the next exchange
+            store.wait([f"{self._topic}/{self._transport.rank}"], _FOREVER)
+            on_wake(store)
+
+    def wake_all(self) -> None:
+        for rank in self._transport.world:
+            self._store.set(f"{self._topic}/{rank}", "")
+
+    def close(self) -> None:
+        with suppress(RuntimeError):
+            self._store.set(f"{self._topic}/{self._transport.rank}", "")
+        self._thread.join(timeout=2)
+
+
 class StopVote:
     """Lets any process stop all of them at one point, though they are not in step.
 
@@ -102,16 +132,11 @@ class StopVote:
         self._next_gate = 0
         self._bid: int | None = None
         self._decision: tuple[int, int] | None = None
-        # A connection of its own, since a waiting connection serves nobody else.
-        self._thread = threading.Thread(target=self._listen, args=[self._store.clone()], daemon=True)
-        self._thread.name = "lightning_dopt-stop"
-        self._thread.start()
+        self._listener = Listener(rendezvous, "stop", self._on_wake)
 
-    def _listen(self, store: Any) -> None:
-        with suppress(RuntimeError):  # a lost peer is reported by the next exchange
-            store.wait([f"wake/{self._transport.rank}"], FOREVER)
-            with self._lock:
-                self._place_bid(store, 0)
+    def _on_wake(self, store: Any) -> None:
+        with self._lock:
+            self._place_bid(store, 0)
 
     def _place_bid(self, store: Any, reason: int) -> None:
         if self._bid is None:
@@ -125,8 +150,7 @@ class StopVote:
             if reason and self._bid is None:
                 with transport.guard():
                     self._place_bid(self._store, reason)
-                    for rank in transport.world:
-                        self._store.set(f"wake/{rank}", "")
+                    self._listener.wake_all()
             gate = self._next_gate
             self._next_gate += 1
             if self._bid is None:
@@ -143,6 +167,4 @@ class StopVote:
         return self._decision[1] if gate >= self._decision[0] else 0
 
     def close(self) -> None:
-        with suppress(RuntimeError):
-            self._store.set(f"wake/{self._transport.rank}", "")
-        self._thread.join(timeout=2)
+        self._listener.close()

@@ -2,10 +2,9 @@
 
 import threading
 import time
-from contextlib import suppress
 from typing import Any
 
-from lightning_dopt._engine.comm.agreement import FOREVER, Rendezvous
+from lightning_dopt._engine.comm.agreement import Listener, Rendezvous
 
 
 class Readers:
@@ -24,17 +23,12 @@ class Readers:
         self._asked_at: int | None = None
         self._reports = False
         self._is_closed = False
-        # A connection of its own, since a waiting connection serves nobody else.
-        self._thread = threading.Thread(target=self._listen, args=[self._store.clone()], daemon=True)
-        self._thread.name = "lightning_dopt-readers"
-        self._thread.start()
+        self._listener = Listener(rendezvous, "readers", self._on_wake)
 
-    def _listen(self, store: Any) -> None:
-        with suppress(RuntimeError):  # a lost peer is reported by the next exchange
-            store.wait([f"asked/{self._transport.rank}"], FOREVER)
-            with self._lock:
-                self._reports = not self._is_closed
-                self._report(store)
+    def _on_wake(self, store: Any) -> None:
+        with self._lock:
+            self._reports = not self._is_closed
+            self._report(store)
 
     def _report(self, store: Any) -> None:
         if self._reports:
@@ -65,8 +59,7 @@ class Readers:
             return False
         with transport.guard():
             if self._asked_at is None:
-                for rank in transport.world:
-                    self._store.set(f"asked/{rank}", "")
+                self._listener.wake_all()
             else:
                 self._store.delete_key(f"asking/{self._asked_at}")
             self._asked_at = self._gate
@@ -84,6 +77,4 @@ class Readers:
 
     def close(self) -> None:
         self._is_closed = True
-        with suppress(RuntimeError):
-            self._store.set(f"asked/{self._transport.rank}", "")
-        self._thread.join(timeout=2)
+        self._listener.close()

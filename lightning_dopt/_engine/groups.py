@@ -127,13 +127,22 @@ class Groups:
                 writes = Watch(module.weights.named)
             else:
                 writes = InPlaceWrites(module.weights.named, by_sum=is_outermost and module.device.type == "cpu")
+            norms = self._norms() if len(group) > 1 and turn is group[-1] and module.device.type != "cpu" else None
             yield
+            if norms is not None:
+                changed = self._norms() != norms
+                module.unseen_writes = changed if module.unseen_writes is None else module.unseen_writes | changed
             module.written_in_steps.update(writes.written())
             if len(group) > 1 and (before is not None or module.written_in_steps):
                 module.reclaim()
                 self._compare(weights, before, turn is group[0])
         if before is not None and turn is not group[-1]:
             weights.copy_(before)
+
+    def _norms(self) -> Tensor:
+        """Of the weights, with no wait for the device."""
+        norms = torch._foreach_norm([each.data for each in self._module.weights.tensors], 1)
+        return torch.stack(norms).nan_to_num_()
 
     def _compare(self, weights: Vector, before: Vector | None, first: bool) -> None:
         written = self._module.written_in_steps

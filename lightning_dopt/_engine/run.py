@@ -209,7 +209,8 @@ class Run:
         )
         self.roster = self.training.roster
         self.health = self.training.health
-        self._late_buffers = LateBuffers(workers, setting.rendezvous, self.roster, are_averaged=self.training.size > 1)
+        self.late_buffers = LateBuffers(workers, setting.rendezvous, self.roster, are_averaged=self.training.size > 1)
+        self.late_buffers.joined.update(saved.get("late_buffers", ()) if saved else ())
         self.view = View(
             rule, workers, self.roster, self.turns, self.exchanges, self.health, transport, around.on_consensus
         )
@@ -282,8 +283,8 @@ class Run:
                     rule.before_step(batch.step)
                 rule.local_update(batch)
                 self.training.after_update()
-                if self._late_buffers.batches_left or self.module.own_buffers():
-                    self._late_buffers.settle()
+                if self.late_buffers.batches_left or self.module.own_buffers():
+                    self.late_buffers.settle()
                 if self._has_after_step and ends_step:
                     rule.after_step(batch.step)
         except EndEpoch:

@@ -1,6 +1,6 @@
 """When the module shows the consensus: only while somebody looks, since it costs a collective."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -104,11 +104,18 @@ class View:
                 module.frozen.audit(module.active.replica.written)
             self._exchanges.receive()
             is_current = self._is_current(run_callbacks, end_of_fit)
-            own = self._health.suspects(), set(module.frozen.originals), module.written_in_steps, is_current
-            suspects, written, written_in_steps, are_current = zip(*transport.from_all(own), strict=True)
+            own = (
+                self._health.suspects(),
+                set(module.frozen.originals),
+                module.written_in_steps,
+                is_current,
+                self._norms(),
+            )
+            suspects, written, written_in_steps, are_current, norms = zip(*transport.from_all(own), strict=True)
             if not allow_nan:
                 self._health.refuse(list(suspects))
                 self._require_alike(set().union(*written_in_steps))
+                self._require_near(norms)
             if self.latest is None or not all(are_current):
                 self.forget()
                 self.latest = self._consensus(end_of_fit)
@@ -133,6 +140,24 @@ class View:
         for theirs in self._transport.from_all(digests({key: each for key, each in named.items() if each is not None})):
             for (group, name), digest in sorted(theirs.items()):
                 if first.setdefault((group, name), digest) != digest:
+                    raise unequal_write(name)
+
+    def _norms(self) -> dict[tuple[int, str], float]:
+        """Of the weights of each group that spans processes."""
+        layout = self._rows.layout
+        spanning = [each for each in self._rows.replicas if len(layout.holders_of(each.index)) > 1]
+        named = {(each.index, name): weight for each in spanning for name, weight in each.weights.named.items()}
+        if not named or self._turns.in_step:
+            return {}
+        return dict(zip(named, torch.stack(torch._foreach_norm(list(named.values()))).tolist(), strict=True))
+
+    def _require_near(self, everyones: Sequence[Mapping[tuple[int, str], float]]) -> None:
+        """For a write that nothing else has noticed. Unlike processors may round the same step differently."""
+        first: dict[tuple[int, str], float] = {}
+        for theirs in everyones:
+            for (group, name), norm in theirs.items():
+                tolerance = torch.finfo(self._module.weights.named[name].dtype).eps ** 0.5
+                if abs(first.setdefault((group, name), norm) - norm) > tolerance * max(norm, 1):
                     raise unequal_write(name)
 
     def _state(self) -> object:
@@ -168,18 +193,22 @@ class View:
             with torch.no_grad():
                 display.close()
 
-    def undo_rounding(self) -> None:
-        """A weight that hooks have merged with something and taken apart again has not been set for all workers."""
+    def undo_rounding(self) -> bool:
+        """A weight that hooks have merged with something and taken apart again has not been set for all workers.
+
+        Says whether any process had edits, which a later hook may still take back.
+        """
         if self.display is None or self.latest is None or self._rows.layout.groups == 1:
-            return
+            return False
         edited = {name: each for name, each in self.display.edits().items() if name in self._rows.weights.names}
         if not any(self._transport.from_all(bool(edited))):
-            return
+            return False
         with torch.no_grad():
             exact = self._consensus(end_of_fit=False).weights.named
             for name, tensor in edited.items():
                 if tensor.shape == exact[name].shape and is_within_rounding(tensor, exact[name]):
                     tensor.copy_(exact[name])
+        return True
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -121,6 +121,11 @@ def _attributes_of(callback: pl.Callback) -> list[tuple[dict[Any, Any], dict[Any
     return [(each, dict(each)) for each in holders if each is own or (isinstance(each, dict) and len(each) < 1000)]
 
 
+def _tensors_of(callback: pl.Callback) -> dict[str, Tensor]:
+    tensors = ((path, each) for path, each in leaves(vars(callback)) if isinstance(each, Tensor))
+    return {path: each for path, each in tensors if not (each.is_inference() or each.is_sparse)}
+
+
 def aliases_in_callbacks(trainer: pl.Trainer) -> dict[int, Tensor]:
     """By their ids: the callbacks' tensors that lie where a weight lies now. They don't follow it to the workers."""
     weights = [each for each in trainer.lightning_module.parameters() if each.requires_grad and not each.is_sparse]
@@ -151,6 +156,8 @@ class BatchCallbacks:
         """A callback's as they were before its hook, so that several runs of it count as one."""
         self._warned: set[int] = set()
         self.aliases = WeakValueDictionary[int, Tensor]()
+        self._from_consensus = WeakValueDictionary[int, Tensor]()
+        """The tensors that callbacks have made or changed while they saw the consensus."""
         self._readers: Readers | None = None
         self._thread = threading.get_ident()
         counts = Counter[str]()
@@ -231,12 +238,14 @@ class BatchCallbacks:
         view = run.view
         module = run.module
         is_shown = False
+        versions: dict[int, tuple[Tensor, int]] = {}
 
         def on_read() -> None:
             nonlocal is_shown
             if run.training.holds_consensus or not self._all_read(callback, hook):
                 return
             undo.extend(module.undoing_unshared())
+            versions.update({id(each): (each, each._version) for each in _tensors_of(callback).values()})
             module.capture_gradients()
             stack.enter_context(view.glance(run_callbacks=False))
             module.set_gradients(module.active.gradients)
@@ -260,6 +269,11 @@ class BatchCallbacks:
                 getattr(callback, hook)(self._trainer, self._trainer.lightning_module, *_arguments(hook, turn))
             if is_shown and view.display is not None and view.display.edits():
                 raise _refusal(callback, hook, "in a way that can't be repeated for each worker")
+        if is_shown:
+            kept = {id(each): each for each in _tensors_of(callback).values()}
+            self._from_consensus.update(
+                {key: each for key, each in kept.items() if key not in versions or versions[key][1] != each._version}
+            )
         if is_shown and run.transport.size > 1 and id(callback) not in self._warned:
             self._warned.add(id(callback))
             rank_zero_warn(
@@ -283,20 +297,18 @@ class BatchCallbacks:
             holder.update(entries)
         tensors = [*module.parameters.values(), *module.buffers.tensors]
         shared = set(map(id, tensors))
-        own = {
-            path: each for path, each in leaves(vars(callback)) if isinstance(each, Tensor) and id(each) not in shared
-        }
-        writes = InPlaceWrites(
-            {path: each for path, each in own.items() if not (each.is_inference() or each.is_sparse)}
-        )
+        writes = InPlaceWrites({path: each for path, each in _tensors_of(callback).items() if id(each) not in shared})
+        used: set[int] = set()
         root = self._trainer.lightning_module
         previous = root._current_fx_name
         root._current_fx_name = hook
-        with _Touches(tensors, nothing, partial(self._have_written.add, key), is_paused=lambda: False):
+        with _Touches(tensors, nothing, partial(self._have_written.add, key), lambda: False, lambda t: used.add(id(t))):
             getattr(callback, hook)(self._trainer, root, *arguments)
         root._current_fx_name = previous
         if writes.written():
             raise _refusal(callback, hook, "and also to tensors of its own, of which each worker would need a copy")
+        if key in self._have_written and not used.isdisjoint(self._from_consensus):
+            raise _refusal(callback, hook, "from what it has read of the consensus, which would make all workers equal")
 
     def _call_after_step(self, callback: pl.Callback, turns: list[Turn]) -> None:
         run = self._run

@@ -7,6 +7,7 @@ to what they would end in.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,36 @@ _HOOKS = (
 )
 _STRATEGY_METHODS = ("batch_to_device", "training_step", "pre_backward", "backward", "post_backward", "optimizer_step")
 _STOCK_PRECISIONS = (plugins.Precision, plugins.DoublePrecision, plugins.HalfPrecision, plugins.MixedPrecision)
+
+
+@dataclass
+class Call:
+    """A running hook, by the profiler's name for it."""
+
+    action: str
+    at_end: Callable[[], None] | None = None
+
+
+@contextmanager
+def watching_calls(trainer: pl.Trainer) -> Iterator[list[Call]]:
+    """Gives the hooks that are running. Whose one is, and when it ends, Lightning tells only its profiler."""
+    profiler: Any = trainer.profiler  # type: ignore[attr-defined]
+    profile = profiler.profile
+    calls: list[Call] = []
+
+    @contextmanager
+    def noting(action: str) -> Iterator[Any]:
+        calls.append(running := Call(action))
+        try:
+            with profile(action) as result:
+                yield result
+        finally:
+            calls.pop()
+        if running.at_end is not None:
+            running.at_end()
+
+    with patched((profiler, "profile", noting)):
+        yield calls
 
 
 class LightningCalls(TrainerCalls):

@@ -71,6 +71,7 @@ class Driver:
         self.logs = Logs(trainer, setting.rendezvous, self.run.turns)
         self.profile = trainer.profiler.profile  # type: ignore[attr-defined]
         self._validates = False
+        self._may_be_merged = False
         self._is_validation_due = self._loop._should_check_val_fx
         self.batch_callbacks = BatchCallbacks(trainer, self.run, self._calls, self.logs)
         self.batch_callbacks.aliases.update(aliases)
@@ -136,6 +137,9 @@ class Driver:
         run.seeds.seed_globals(Stream.HOOKS, run.position.batches, len(hook))
         with run.view.display.noting_assignments() if run.view.display else nullcontext():
             yield
+        if hook == "on_train_epoch_start" and self._may_be_merged:
+            self._may_be_merged = False
+            run.view.undo_rounding()
         if hook in ("on_train_start", "on_train_epoch_start") and run.view.display is not None:
             self.batch_callbacks.aliases.update(aliases_in_callbacks(self._trainer))
 
@@ -203,7 +207,7 @@ class Driver:
         with self.showing("on_validation_start", always=True) if self._validates else nullcontext(), self.monitoring():
             self._loop.on_advance_end(fetcher)
             if self._validates:
-                self.run.view.undo_rounding()
+                self._may_be_merged = self.run.view.undo_rounding()
         position.stage = "ready"
         self.stopper.gate()
 

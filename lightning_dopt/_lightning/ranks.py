@@ -13,6 +13,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.plans import length_of
 from lightning_dopt._lightning import hooks
+from lightning_dopt._lightning.calls import watching_calls
+from lightning_dopt._lightning.rank_uses import RankUses, sums_and_size_in
 from lightning_dopt._patching import patched
 from lightning_dopt._seeds import rewinder
 
@@ -20,11 +22,6 @@ _SIZE = "world_size"
 _RANK = "global_rank"
 _ONCE_IN_A_PROCESS = ("val", "test", "predict", "checkpoint", "teardown", "prepare_data")
 """Parts of the names of hooks that work for a process, whatever its workers."""
-
-
-def _overrides(callback: pl.Callback, hook: str) -> bool:
-    method = getattr(callback, hook)
-    return getattr(method, "__func__", method) is not getattr(pl.Callback, hook)
 
 
 def _loaders_in(given: Any) -> list[Any]:
@@ -57,7 +54,6 @@ class Ranks:
         self._processes = processes
         self._workers = workers
         self._turn = turn
-        self._actions: list[str] = []
         self._data_size: int | None = None
         """While a data hook runs, what it is told."""
         self._read_for_data: set[str] = set()
@@ -68,31 +64,20 @@ class Ranks:
         self._in_setup = ExitStack()
         self._stack = ExitStack()
         self._stack.enter_context(self._in_setup)
-        self._watch_callbacks()
+        self._calls = self._stack.enter_context(watching_calls(trainer))
         source = trainer.fit_loop.epoch_loop.val_loop._data_source
         self._stack.enter_context(patched((source, "dataloader", partial(self._validation_loaders, source.dataloader))))
         for owner in (self._module, getattr(trainer, "datamodule", None)):
             if hooks.defines(owner, "setup"):
                 self._in_setup.enter_context(patched((owner, "setup", self._watching_setup(owner.setup))))  # type: ignore[union-attr]
 
-    def _watch_callbacks(self) -> None:
-        """The module knows the running hook's name. Whose it is, Lightning tells only its profiler."""
-        profiler: Any = self._trainer.profiler  # type: ignore[attr-defined]
-        profile = profiler.profile
-
-        @contextmanager
-        def noting(action: str) -> Iterator[Any]:
-            self._actions.append(action)
-            try:
-                with profile(action) as result:
-                    yield result
-            finally:
-                self._actions.pop()
-
-        own = [hook for hook in vars(pl.Callback) if not hook.startswith("_") and hooks.defines(self._module, hook)]
-        own = [hook for hook in own if hook not in ("state_dict", "load_state_dict", "setup")]
-        if any(_overrides(callback, hook) for callback in hooks.callbacks_of(self._trainer) for hook in own):
-            self._stack.enter_context(patched((profiler, "profile", noting)))
+    def _watched(self, rank: int, numbers: bool) -> int:
+        if not self._calls:
+            return rank
+        call = self._calls[-1]
+        if not isinstance(call.at_end, RankUses):
+            call.at_end = RankUses(self._module, numbers)
+        return call.at_end.watched(rank)
 
     def _training_hook(self) -> str | None:
         """The running hook, if it is the module's own and has to do with training."""
@@ -101,7 +86,7 @@ class Ranks:
             return None
         if any(part in hook for part in _ONCE_IN_A_PROCESS):
             return None
-        if self._actions and self._actions[-1].startswith("[Callback]"):
+        if self._calls and self._calls[-1].action.startswith("[Callback]"):
             return None
         return hook if hook == "lr_scheduler_step" or hooks.defines(self._module, hook) else None
 
@@ -111,6 +96,8 @@ class Ranks:
             return self._data_size
         if self._workers() == self._processes or (hook := self._training_hook()) is None:
             return self._processes
+        if self._processes == 1 and hook not in self._uses:  # where a sum over the processes is usually skipped
+            self._uses[hook] = sums_and_size_in(self._module, hook)
         uses = self._uses.setdefault(hook, [])
         if uses and uses[0] not in (_SIZE, _RANK):
             return self._processes
@@ -120,13 +107,14 @@ class Ranks:
     def global_rank(self, process: int) -> int:
         if self._data_size is not None:
             self._read_for_data.add(_RANK)
-            return process
+            is_in_setup = self._module._current_fx_name == "setup" and self._workers() != self._processes
+            return self._watched(process, numbers=False) if is_in_setup else process
         if self._workers() == self._processes or (hook := self._training_hook()) is None:
             return process
         if (worker := self._turn()) is not None:
             return worker
         self._note(hook, _RANK)
-        return process
+        return self._watched(process, numbers=True)
 
     def note_local_rank(self) -> None:
         """Data may be split by it too."""
@@ -142,7 +130,7 @@ class Ranks:
         uses = self._uses.setdefault(hook, [])
         if use not in uses:
             uses.append(use)
-        if _SIZE in uses and len(uses) > 1:
+        if _SIZE in uses and len(uses) > 1 and uses[0] in (_SIZE, _RANK):
             other = next(each for each in uses if each != _SIZE)
             raise RuntimeError(
                 f"The module's `{hook}` reads `trainer.world_size`, which there counts the {self._workers()} workers,"

@@ -10,6 +10,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
@@ -195,6 +196,8 @@ class Adapter(Rule, DDPStrategy):
             super().setup_distributed()
             if self.group_size != 1 and self._transport().nccl:
                 _warn_if_communicators_take_turns()
+        elif (self.workers or 1) > 1:
+            reset_seed()  # as DDP does, so that `setup` draws the same on any number of processes
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:

@@ -409,10 +409,13 @@ def test_a_write_to_a_weight_that_workers_share_is_refused(strategy):
         fit(module, strategy(workers=4, vectorize=True))
 
 
-def test_a_generator_that_would_move_once_for_all_is_named():
-    (module := Net()).noise = (number for number in range(100))
-    with pytest.warns(UserWarning, match="takes from `noise`"):
-        fit(module, gossip(vectorize=True), max_steps=1)
+@pytest.mark.parametrize("from_step", [0, 4])
+def test_a_generator_that_would_move_once_for_all_is_refused_when_the_step_takes_from_it(from_step):
+    module = with_step(lambda self, loss: loss * next(self.noise["a"]) if self.global_step >= from_step else loss)
+    module.noise = {"a": (number for number in range(100))}
+    with pytest.raises(RuntimeError, match="takes from the iterator `noise.a`"):
+        fit(module, gossip(vectorize=True))
+    assert module.global_step == from_step and next(module.noise["a"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -184,3 +184,14 @@ def test_a_callback_that_reads_no_values_costs_no_traffic():
         return monitor.history[-1]["dopt/bytes_sent"]
 
     assert run(partial(sent, Looking()), 2).result == run(sent, 2).result < run(partial(sent, Reader()), 2).result
+
+
+def test_a_callback_that_writes_back_what_it_has_read_of_the_consensus_is_refused():
+    class Damping(pl.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            self.before = module.head.bias.detach().clone()
+
+        def on_train_batch_end(self, trainer, module, *_):
+            module.head.bias.data.lerp_(self.before, 0.5)
+
+    assert "Damping writes" in fit(Net, ring_of_four, callbacks=[Damping()]).error

@@ -98,6 +98,7 @@ KINDS = {
     "torch's generator": (lambda: torch.Generator().manual_seed(0), lambda g, x: float(torch.rand((), generator=g))),
     "NumPy's generator": (lambda: np.random.default_rng(0), lambda state, x: state.random()),
     "NumPy's old generator": (lambda: np.random.RandomState(0), lambda state, x: state.normal()),
+    "a seed sequence": (lambda: np.random.SeedSequence(0), lambda state, x: state.spawn(1)[0].spawn_key[0] / 4),
     "Python's generator": (lambda: random.Random(0), lambda state, x: state.random()),
 }
 every_kind = pytest.mark.parametrize(("make", "change"), KINDS.values(), ids=KINDS)
@@ -154,21 +155,183 @@ def test_a_list_that_is_appended_to_and_then_cut_is_the_workers_own():
     assert_same(fit(Recent, all_reduce), fit(Recent, stock_ddp, 2))
 
 
-def test_a_list_that_collects_and_then_loses_another_workers_item_is_refused():
-    def growing_window(window, x):
-        window.append(x)
-        return window.pop(0) if len(window) > 3 else 0
+def growing_window(window, x):
+    window.append(x)
+    if len(window) > 2:
+        window.pop(0)
+    return sum(window)
 
-    assert "The list `state`" in fit(partial(Late, list, growing_window), ring).error
+
+def pool(items, x):
+    if len(items) < 3:
+        items.append(x)
+        return x
+    old, items[1] = items[1], x
+    return old
 
 
-def test_a_list_that_each_step_empties_and_fills_is_left_alone():
-    def refill(scratch, x):
-        scratch.clear()
-        scratch.extend([x, 2 * x])
-        return sum(scratch)
+def refill(scratch, x):
+    scratch.clear()
+    scratch.extend([x, 2 * x])
+    return sum(scratch)
 
-    assert_same(fit(partial(Late, list, refill), all_reduce), fit(partial(Late, list, refill), stock_ddp, 2))
+
+def flush(items, x):
+    items.append(x)
+    total = sum(items)
+    if len(items) == 2:
+        items.clear()
+    return total
+
+
+def lazy_sums(state, x):
+    sums = state.setdefault("a", [0.0, 0])
+    sums[0] += x
+    sums[1] += 1
+    return sums[0] / sums[1]
+
+
+def lazy_pair(state, x):
+    state["h"] = [x, sum(state.get("h", ())) / 2]
+    return state["h"][1]
+
+
+def lazy_average(averages, x):
+    if not averages:
+        averages.extend(torch.zeros(()) for _ in range(2))
+    return sum(float(each.data.lerp_(torch.tensor(x), 0.5)) for each in averages)
+
+
+def lazy_helpers(helpers, x):
+    if not helpers:
+        helpers.append(SimpleNamespace(total=0.0))
+    return add_to(helpers[0], x)
+
+
+def numbered_window(window, x):
+    window[max(window, default=0) + 1] = x
+    if len(window) > 2:
+        del window[min(window)]
+    return sum(window.values())
+
+
+LISTS = [
+    *((list, change) for change in (growing_window, pool, refill, flush, lazy_average, lazy_helpers)),
+    *((dict, change) for change in (lazy_sums, lazy_pair, numbered_window)),
+]
+
+
+@pytest.mark.parametrize(("make", "change"), LISTS)
+def test_a_list_that_first_grows_and_then_turns_out_to_be_state_is_as_under_ddp(make, change):
+    build, saver = partial(Late, make, change), ModelCheckpoint(".", "{step}", every_n_train_steps=9)
+    expected = fit(build, stock_ddp, 2, max_epochs=3)
+    assert_same(fit(build, all_reduce, callbacks=[saver], max_epochs=3), expected)
+    if change is not lazy_helpers:
+        assert_same(fit(build, all_reduce, resume="step=9.ckpt", max_epochs=3), expected)
+    assert_any_layout(build, partial(FedAvg, workers=3, workers_per_round=2, local_steps=1), max_epochs=9)
+
+
+class Collecting(Net):
+    def __init__(self):
+        super().__init__()
+        self.ranks, self.by_name, self.in_steps, self.in_hooks = [], {}, [], []
+
+    def on_train_batch_end(self, *_):
+        self.ranks.append(self.global_rank)
+        self.by_name.setdefault("ranks", []).append(self.global_rank)
+        self.in_steps.append((list(self.ranks), list(self.by_name["ranks"])))
+
+    def on_train_epoch_end(self):
+        self.in_hooks.append((list(self.ranks), list(self.by_name["ranks"])))
+        self.ranks.clear()
+        self.by_name.clear()
+
+
+def test_a_step_finds_its_own_items_in_a_list_and_an_epoch_hook_those_of_all():
+    def collected():
+        trainer(ring()).fit(module := Collecting(), loader())
+        return module.in_steps, module.in_hooks
+
+    in_steps, in_hooks = run(collected).result
+    assert in_hooks == [([0, 1] * 4, [0, 1] * 4)] * 2
+    assert in_steps == [([rank] * count,) * 2 for count in (1, 2, 3, 4) for rank in (0, 1)] * 2
+
+
+def test_a_very_long_list_goes_on_collecting_and_is_refused_once_a_step_rewrites_it():
+    def collect(most, items, x):
+        items.extend([x] * 3000)
+        del items[:-most]
+        return 0
+
+    def length():
+        trainer(ring()).fit(module := Late(list, partial(collect, 10**6)), loader())
+        return len(module.state)
+
+    assert run(length).result == 8 * 3000
+    assert_refused(fit(partial(Late, list, partial(collect, 20_000)), ring), "The list `state` has grown past 10,000")
+
+
+class Temperature:
+    """A tensor that is no parameter, with an optimizer of its own and a gradient that it adds up."""
+
+    def __init__(self):
+        self.value = torch.zeros((), requires_grad=True)
+        self.optimizer = torch.optim.Adam([self.value], lr=0.1)
+        self.steps = 0
+
+    def __call__(self, x):
+        (self.value - x).square().backward()
+        self.steps += 1
+        if self.steps % 3 == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return float(self.value.detach())
+
+
+def test_a_helpers_gradient_and_optimizer_are_the_workers_own_also_after_a_resume():
+    build = partial(Late, Temperature, Temperature.__call__)
+    expected = fit(build, ring, 2, max_epochs=3)
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=8)
+    assert_same(fit(build, ring, callbacks=[saver], max_epochs=3), expected)
+    assert_same(fit(build, ring, resume="step=8.ckpt", max_epochs=3), expected)
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+@pytest.mark.parametrize("strategy", [ring, partial(FedAvg, workers=2)])
+def test_an_epoch_hook_that_scales_one_workers_tensor_in_place_is_refused(strategy, assigns):
+    class Decaying(Net):
+        def __init__(self):
+            super().__init__()
+            self.carry = torch.zeros(4)
+
+        def on_train_epoch_end(self):
+            self.carry.mul_(0.5)
+
+        def features(self, x):
+            self.carry = self.carry + x.mean(0) if assigns else self.carry.add_(x.mean(0))
+            return super().features(x)
+
+    assert_refused(fit(Decaying, strategy), "changed `carry` in place")
+
+
+def test_an_epoch_hook_resets_a_helper_to_the_value_that_the_first_worker_has():
+    class Flag:
+        def __init__(self):
+            self.is_set = False
+
+    class Resetting(Net):
+        def __init__(self):
+            super().__init__()
+            self.flag = Flag()
+
+        def on_train_epoch_start(self):
+            self.flag.is_set = False
+
+        def features(self, x):
+            shift, self.flag.is_set = self.flag.is_set, self.global_rank == 1
+            return super().features(x + shift)
+
+    assert_same(fit(Resetting, all_reduce), fit(Resetting, stock_ddp, 2))
 
 
 def test_a_dict_collects_from_all_workers_and_an_epoch_hook_empties_it_for_all():
@@ -228,6 +391,11 @@ class Registering(Net):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_buffer_that_a_later_step_registers_travels_like_any_other(processes):
     assert_same(fit(Registering, local_sgd, processes), plain_local_sgd(Registering))
+
+
+def test_a_run_resumes_after_a_step_has_registered_a_buffer():
+    unbroken = fit(Registering, local_sgd, callbacks=[ModelCheckpoint(".", "{step}", every_n_train_steps=6)])
+    assert_same(fit(Registering, local_sgd, resume="step=6.ckpt"), unbroken)
 
 
 def test_a_buffer_that_clients_register_comes_back_on_any_layout():
@@ -307,7 +475,9 @@ def test_clipping_that_begins_late_in_the_step_is_as_under_ddp_and_a_write_that_
 
     clipping = partial(Writing, lambda weight, _: weight.clamp_(-0.2, 0.2))
     assert_same(fit(clipping, all_reduce), fit(clipping, stock_ddp, 2))
-    assert_refused(fit(partial(Writing, lambda weight, x: weight.add_(x.mean())), all_reduce), "`body.weight`")
+    for processes in (1, 2):
+        shifting = partial(Writing, lambda weight, x: weight.add_(x.mean()))
+        assert_refused(fit(shifting, all_reduce, processes), "`body.weight`")
 
 
 def test_a_helper_that_is_made_when_training_starts_gets_its_state_back_in_a_resume():

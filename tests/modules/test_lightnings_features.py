@@ -52,6 +52,19 @@ def test_weights_that_are_merged_for_validation_and_taken_apart_leave_the_worker
     assert_same(fit(Merging, ring_of_four, processes, validate=True), fit(Net, ring_of_four))
 
 
+def test_weights_that_are_taken_apart_only_in_the_next_epoch_leave_the_workers_apart():
+    class Merging(Net):
+        def on_validation_start(self):
+            if self.current_epoch == 0:
+                self.body.weight.data += self.head.weight.data.T @ self.head.weight.data
+
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.body.weight.data -= self.head.weight.data.T @ self.head.weight.data
+
+    assert_same(fit(Merging, ring_of_four, validate=True), fit(Net, ring_of_four))
+
+
 @pytest.mark.parametrize("size", [2, 8])
 def test_a_batch_size_that_is_changed_in_place_counts_from_the_next_epoch(size):
     class Resizing(Net):

@@ -5,10 +5,22 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, random_split
 
 from lightning_dopt import AllReduceSGD
-from tests.modules.support import BATCH, SAMPLES, Net, all_reduce, assert_same, fit, run, samples, stock_ddp, trainer
+from tests.modules.support import (
+    BATCH,
+    SAMPLES,
+    Net,
+    all_reduce,
+    assert_refused,
+    assert_same,
+    fit,
+    run,
+    samples,
+    stock_ddp,
+    trainer,
+)
 
 
 class ScaledRate(Net):
@@ -149,3 +161,53 @@ def test_a_size_beside_a_gather_in_an_epoch_hook_is_refused():
 
     assert "`on_train_epoch_end` reads `trainer.world_size`" in fit(Averaging, all_reduce).error
     assert fit(Averaging, all_reduce, 2).error is None
+
+
+@pytest.mark.parametrize(
+    ("hook", "use"),
+    [
+        ("setup", lambda self: setattr(self, "own", torch.Generator().manual_seed(self.global_rank))),
+        ("on_train_start", lambda self: self.own.manual_seed(7 + self.global_rank)),
+        ("on_train_epoch_start", lambda self: setattr(self, "own", self.global_rank / 2)),
+    ],
+)
+def test_state_that_a_hook_for_all_workers_makes_from_the_rank_is_refused(hook, use):
+    def build():
+        module = type("ByRank", (Net,), {hook: lambda self, *_, **__: use(self)})()
+        module.own = torch.Generator()
+        return module
+
+    assert_refused(fit(build, all_reduce), "uses `global_rank` and sets the module's `own`")
+    assert fit(build, all_reduce, 2).error is None
+
+
+def test_a_rank_may_guard_what_one_process_does():
+    class Guarding(Net):
+        def on_train_epoch_end(self):
+            if self.global_rank == 0:
+                self.best = float(self.current_epoch)
+
+    assert_same(fit(Guarding, all_reduce), fit(Net, all_reduce))
+
+
+def mean_over_processes(module, value):
+    if torch.distributed.is_initialized():
+        torch.distributed.all_reduce(value)
+    return value / module.trainer.world_size
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_sum_that_one_process_skips_is_divided_by_one(processes):
+    class Averaging(Net):
+        def on_train_epoch_end(self):
+            self.head.bias.data.copy_(mean_over_processes(self, torch.ones(2)))
+
+    assert fit(Averaging, partial(AllReduceSGD, workers=4), processes).result["head.bias"].tolist() == [1, 1]
+
+
+def test_a_random_split_in_a_data_hook_is_that_of_ddp():
+    class Splitting(Net):
+        def train_dataloader(self):
+            return DataLoader(random_split(samples(), [24, 8])[0], BATCH)
+
+    assert_same(fit(Splitting, all_reduce, data=lambda: None), fit(Splitting, stock_ddp, 2, data=lambda: None))

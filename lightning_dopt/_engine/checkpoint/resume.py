@@ -27,6 +27,15 @@ def _listed(workers: Sequence[int]) -> str:
     return f"worker{'s' if len(workers) > 1 else ''} {', '.join(map(str, workers[:8]))}{more}"
 
 
+def _register(module: nn.Module, buffers: Collection[str], state: Mapping[str, Tensor]) -> None:
+    """Those that steps have made, so that the module can load them."""
+    layers = dict(module.named_modules())
+    for name in state.keys() & buffers:
+        prefix, _, key = name.rpartition(".")
+        if prefix in layers and (key in layers[prefix]._buffers or not hasattr(layers[prefix], key)):
+            layers[prefix].register_buffer(key, state[name].clone())
+
+
 @dataclass
 class Resume:
     path: str
@@ -59,6 +68,7 @@ class Resume:
         doubles = {name: value for name, value in entries if getattr(value, "dtype", None) == torch.float64}
         resume = cls(path, checkpoint.get("global_step", 0), saved, doubles, trusted, disk, places)
         resume._check_classes(saved)
+        _register(module, saved.get("late_buffers", ()) if saved else (), checkpoint.get("state_dict", {}))
         return resume
 
     def _check_classes(self, value: Any) -> None:

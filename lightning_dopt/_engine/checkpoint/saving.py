@@ -59,6 +59,7 @@ def _structure(run: Run) -> dict[str, Any]:
     return {
         "shapes": {name: list(parameter.shape) for name, parameter in module.parameters.items()},
         "buffer_shapes": {name: list(buffer.shape) for name, buffer in root.named_buffers()},
+        "late_buffers": [name for name in module.buffers.named if name in run.late_buffers.joined],
         "trainable_at_start": run.trainable_at_start,
         "trained": module.weights.schema.names,
         "requires_grad": [name for name, parameter in root.named_parameters() if parameter.requires_grad],

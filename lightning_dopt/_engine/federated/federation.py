@@ -278,6 +278,8 @@ class Federation:
                 yield slots[client].replica.worker
                 self._rule_has_client = False
                 report.remembers = self._store.save(personal, server.keeps_optimizers, report.finite)
+                if self._module.nested.needs_showing and self._module.nested.has_items_of(client):
+                    report.remembers = True
                 self._refuse_own_scheduler()
             reports |= trained
         self._store.loaded = []

@@ -7,6 +7,8 @@ import array
 import random
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
@@ -16,10 +18,32 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt._changes import same
-from lightning_dopt._engine.module.overlay import ABSENT
+from lightning_dopt._engine.module.overlay import ABSENT, rebound
 from lightning_dopt._engine.module.reach import slots_of
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+
+
+@dataclass(eq=False)
+class Entry:
+    """One place in a dict or a list. ``copy`` is that holder as it was last seen.
+
+    A dict may collect under new numbers. Between steps such an entry has the ``collected`` value, whoever gave it.
+    """
+
+    target: Any
+    copy: Any
+    key: Any
+    collected: Any = ABSENT
+
+    def put(self, value: Any) -> None:
+        for holder in (self.target, self.copy):
+            if isinstance(holder, list):
+                holder[self.key : self.key + 1] = [] if value is ABSENT else [value]
+            elif value is ABSENT:
+                holder.pop(self.key, None)
+            else:
+                holder[self.key] = value
 
 
 class Contents(ABC):
@@ -101,6 +125,36 @@ class _OfTensor(Contents):
         self._mark()
 
 
+class GradientOf:
+    """Stands for the gradient of a tensor that is no parameter, such as a learnt temperature."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class _OfGradient(Contents):
+    @override
+    def _read(self) -> Tensor | None:
+        gradient = self._mark()
+        return None if gradient is None else gradient.detach().clone()
+
+    def _mark(self) -> Tensor | None:
+        self._gradient = self.target.tensor.grad
+        self._version = getattr(self._gradient, "_version", None)
+        return self._gradient
+
+    @override
+    def has_changed(self, may_wait: bool) -> bool:
+        gradient = self.target.tensor.grad
+        return gradient is not self._gradient or getattr(gradient, "_version", None) != self._version
+
+    @override
+    def restore(self) -> None:
+        tensor = self.target.tensor
+        tensor.grad = None if self.value is None else self.value.to(tensor.device, copy=True)
+        self._mark()
+
+
 class _OfSparseTensor(Contents):
     @override
     def _read(self) -> Tensor:
@@ -176,6 +230,16 @@ class _OfPythonGenerator(Contents):
         self.target.setstate(self.value)
 
 
+class _OfSeedSequence(Contents):
+    @override
+    def _read(self) -> int:
+        return self.target.n_children_spawned
+
+    @override
+    def restore(self) -> None:
+        self.target.__init__(**self.target.state | {"n_children_spawned": self.value})
+
+
 class OfItems(Contents):
     """A list, a deque, a set, or an array of Python's."""
 
@@ -201,6 +265,23 @@ class OfItems(Contents):
         else:
             del self.target[:]
             self.target.extend(self.value)
+
+
+class OfEntries(Contents):
+    """A dict as a whole."""
+
+    @override
+    def _read(self) -> dict[Any, Any]:
+        return dict(self.target)
+
+    @override
+    def has_changed(self, may_wait: bool) -> bool:
+        return rebound([self.target], [self.value])
+
+    @override
+    def restore(self) -> None:
+        self.target.clear()
+        self.target.update(self.value)
 
 
 class _OfSlots(Contents):
@@ -237,6 +318,10 @@ def contents_of(value: Any) -> Contents | None:
         return _OfTensor(value) if _is_writable(value) else None
     if isinstance(value, np.ndarray):  # a mapped one is a file
         return _OfArray(value) if value.flags.writeable and not isinstance(value, np.memmap) else None
+    if isinstance(value, GradientOf):
+        return _OfGradient(value)
+    if isinstance(value, np.random.SeedSequence):
+        return _OfSeedSequence(value)
     if isinstance(value, torch.Generator):
         return _OfTorchGenerator(value)
     if isinstance(value, random.Random):
@@ -246,3 +331,38 @@ def contents_of(value: Any) -> Contents | None:
     if isinstance(value, list | deque | set | bytearray | array.array):
         return OfItems(value)
     return _OfSlots(value) if slots_of(value) else None
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.device == second.device and same(first.to_dense(), second.to_dense())
+    if isinstance(first, np.ndarray):
+        return isinstance(second, np.ndarray) and first.tobytes() == second.tobytes()
+    if isinstance(first, list) and isinstance(second, list | deque):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    return first is second or (isinstance(first, int | float | str) and type(first) is type(second) and first == second)
+
+
+def _is_reset(now: Any, before: Any) -> bool:
+    if isinstance(now, list) and isinstance(before, list):
+        kept = set(map(id, before))
+        return len(set(map(id, now))) == 1 < len(now) or not any(id(item) in kept for item in now)
+    if not isinstance(now, Tensor | np.ndarray):
+        return True
+    flat = (now.to_dense() if isinstance(now, Tensor) else now).reshape(-1)
+    return bool((flat == (flat[0] if len(flat) > 1 else 0)).all())
+
+
+def refuse_partial_change(name: str, before: Any, now: Any, default: Any, others: Sequence[Any]) -> None:
+    """A hook has changed one worker's value in place, and the result is to replace the ``others``.
+
+    That is right if they were equal to it, or if the result owes nothing to what was there.
+    """
+    if _is_reset(now, before) or _equal(now, default) or _equal(now, before):
+        return
+    if not others or not all(_equal(before, other) for other in others):
+        raise RuntimeError(
+            f"A hook or a validation step changed `{name}` in place, of which each worker has its own, and saw only"
+            " one of those. A reset or a new value that is assigned reaches all. Make other changes in the module's"
+            " `on_train_batch_start`, which runs for each, and leave it alone unless `self.training`."
+        )

@@ -4,19 +4,18 @@ All that the attributes reach is listed once, and listed again when a hook has c
 the list is gone through. What has changed becomes that worker's own, before another worker has met it.
 """
 
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from operator import is_
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_dopt._describing import size_text
-from lightning_dopt._engine.module.contents import Contents, OfItems, contents_of
+from lightning_dopt._engine.module.contents import Contents, Entry, GradientOf, OfItems, contents_of
+from lightning_dopt._engine.module.logs import Log, has_only_grown
 from lightning_dopt._engine.module.overlay import ABSENT, Overlay, rebound
-from lightning_dopt._engine.module.reach import ATOMS, holder_of, names_in
+from lightning_dopt._engine.module.reach import ATOMS, holder_of, is_iterator, names_in, places_of_iterators
 
 SPACE = ":nested"
 _COSTLY_BYTES = 2**22
@@ -24,74 +23,6 @@ _COSTLY_PLACES = 1000
 
 Place = bool | list[Any]
 """True for an object's contents and False for an entry. For an entry whose key is no text, that key in a list."""
-
-
-@dataclass(eq=False)
-class _Entry:
-    """``copy`` is the holder as it was last seen.
-
-    A dict may collect under new numbers. Between steps such an entry has the ``collected`` value, whoever gave it.
-    """
-
-    target: Any
-    copy: Any
-    key: Any
-    collected: Any = ABSENT
-
-    def put(self, value: Any) -> None:
-        for holder in (self.target, self.copy):
-            if isinstance(holder, list):
-                holder[self.key : self.key + 1] = [] if value is ABSENT else [value]
-            elif value is ABSENT:
-                holder.pop(self.key, None)
-            else:
-                holder[self.key] = value
-
-
-class _Log:
-    """A list that collects. Only its ends are watched, so that a look does not take longer as it grows."""
-
-    def __init__(self, path: str, items: Any, worker: int, known: int) -> None:
-        self.path = path
-        self.items = items
-        self._note(worker, known)
-
-    def _note(self, worker: int | None, known: int) -> None:
-        self._worker = worker
-        self._length = len(self.items)
-        self._ends = {index: self.items[index] for index in (0, *range(known, self._length)) if index < self._length}
-        self._versions = self._versions_now()
-
-    def _versions_now(self) -> list[int]:
-        return [item._version for item in self._ends.values() if isinstance(item, Tensor) and not item.is_inference()]
-
-    def follow(self, worker: int | None) -> bool:
-        """After a turn of ``worker``, or after hooks with None. Says whether it has changed."""
-        items = self.items
-        is_intact = len(items) >= self._length and all(items[index] is item for index, item in self._ends.items())
-        is_written = self._versions != self._versions_now()
-        if is_intact and not is_written and len(items) == self._length:
-            return False
-        is_anothers = None not in (worker, self._worker) and worker != self._worker
-        if is_anothers and (is_written if is_intact else self._has_kept_any()):
-            raise RuntimeError(
-                f"The list `{self.path}` grows in the steps, so the workers of a process share it. But a step has also"
-                " changed or removed items that another worker had put there. To give each worker its own, use a"
-                " `deque(maxlen=...)`, or assign a new list in the step."
-            )
-        self._note(worker, self._length if is_intact else max(0, len(items) - 1))
-        return True
-
-    def _has_kept_any(self) -> bool:
-        """A list that is emptied and filled again carries nothing from one worker to the next."""
-        kept = {id(item) for item in self.items}
-        return any(id(item) in kept for item in self._ends.values() if not isinstance(item, int | str | None))
-
-
-def _has_only_grown(contents: Contents) -> bool:
-    items = contents.target
-    can_collect = isinstance(items, list) or (isinstance(items, deque) and items.maxlen is None)
-    return can_collect and len(items) > len(contents.value) and all(map(is_, items, contents.value))
 
 
 def _shares_storage(tensor: Tensor, other: Tensor) -> bool:
@@ -103,6 +34,10 @@ def _shares_storage(tensor: Tensor, other: Tensor) -> bool:
     )
 
 
+def _takes_gradients(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+
+
 def _lies_within(tensor: Tensor, others: Collection[Tensor]) -> bool:
     start = -1 if tensor.is_sparse else tensor.data_ptr()
     return any(0 <= start - other.data_ptr() < other.nbytes for other in others)
@@ -112,13 +47,15 @@ class Nested:
     """It keeps its values in one more space of the ``attributes``, so that they are saved and shared as those are.
 
     Args:
-        find: Gives what the attributes reach, but for some objects.
+        find: Gives what the attributes reach.
+        on_shared_change: Called with a path and two values, when a hook has changed per-worker state in place.
 
     Attributes:
         dicts: Those that are watched, each with its entries as they were last seen in ``copies``.
         has_more: Whether anything else is watched.
         shares_logs: Whether a list that only grows is all workers'.
         awaited: The saved places that the first hooks of a run may still make. Afterwards it is None.
+        needs_showing: Whether :meth:`show` has anything to do.
         is_stale: Whether hooks have brought objects that :meth:`survey` has yet to list.
     """
 
@@ -126,24 +63,33 @@ class Nested:
         self,
         root: nn.Module,
         attributes: Overlay,
-        find: Callable[[Collection[Any]], dict[str, Any]],
+        find: Callable[[], dict[str, Any]],
+        on_shared_change: Callable[[str, Any, Any], None],
         warn: Callable[[str], None],
     ) -> None:
         self._root = root
         self._attributes = attributes
         self._find = find
+        self._on_shared_change = on_shared_change
         self._warn = warn
         self.space: dict[str, Any] = {}
-        self.slots: dict[str, _Entry | Contents] = {}
+        self.slots: dict[str, Entry | Contents] = {}
         self.dicts: list[dict[Any, Any]] = []
         self.copies: list[dict[Any, Any]] = []
         self._dict_paths: list[str] = []
         self._contents: dict[str, Contents] = {}
-        self._logs: dict[int, _Log] = {}
+        self._logs: dict[str, Log] = {}
+        self._former_logs: dict[str, Log] = {}
+        """Those that have turned out to be state. A worker takes its items from there in its next turn."""
+        self._gradients: dict[int, GradientOf] = {}
+        self._helpers: dict[int, type] = {}
+        self._worker: int | None = None
         self._names: dict[int, str] = {}
         self._aliases: dict[str, str] = {}
+        self.iterators: list[tuple[str, Any, Any]] = []
         self.metrics: list[Metric] = []
         self.has_more = False
+        self.needs_showing = False
         self.shares_logs = True
         self.is_stale = True
         self.awaited: dict[str, Place] | None = {}
@@ -158,13 +104,21 @@ class Nested:
         """
         self.is_stale = False
         self._names = names_in(self._root)
-        logs = [log.items for log in self._logs.values() if log.items]
-        found = self._find(logs)
-        self._logs = {key: log for key, log in self._logs.items() if log.items or self._is_among(log, found)}
+        with ExitStack() as stack:
+            for log in self._logs.values():
+                stack.enter_context(log.without_collected())
+            found = self._find()
+        paths = {id(value): path for path, value in found.items()}
+        self._logs = {paths[id(log.items)]: log for log in self._logs.values() if id(log.items) in paths}
         self.metrics = [each for each in (*self._root.modules(), *found.values()) if isinstance(each, Metric)]
         holders = {path: holder_of(value) for path, value in found.items() if not isinstance(value, Iterator)}
         known_copies = {id(holder): copy for holder, copy in zip(self.dicts, self.copies, strict=True)}
         dicts = {path: holder for path, holder in holders.items() if isinstance(holder, dict)}
+        self._helpers = {id(holder): type(found[path]) for path, holder in dicts.items() if holder is not found[path]}
+        self.iterators = []
+        if any(map(is_iterator, found.values())):
+            layers = {name: vars(layer) for name, layer in self._root.named_modules()}
+            self.iterators += places_of_iterators(layers | {path: each for path, each in holders.items() if each})
         self._dict_paths = list(dicts)
         self.dicts = list(dicts.values())
         self.copies = [known_copies.get(id(holder)) or dict(dict.items(holder)) for holder in self.dicts]
@@ -178,13 +132,9 @@ class Nested:
         self.has_more = bool(self._contents or self._logs)
         self._warn_of_size()
 
-    @staticmethod
-    def _is_among(log: _Log, found: Mapping[str, Any]) -> bool:
-        return found.get(log.path) is log.items
-
     def _list_contents(self, found: Mapping[str, Any], owned: Collection[Tensor]) -> None:
         known = {id(each.target): each for each in self._contents.values()}
-        skipped = {*map(id, owned), *self._logs}
+        skipped = {*map(id, owned), *(id(log.items) for log in self._logs.values())}
         dense = [each for each in owned if each.requires_grad and type(each.data) is Tensor and not each.is_sparse]
         self._contents = {}
         for path, value in found.items():
@@ -193,6 +143,11 @@ class Nested:
             contents = known.get(id(value)) or contents_of(value)
             if contents is not None and not (isinstance(value, Tensor) and _lies_within(value, dense)):
                 self._contents[path] = contents
+        learnt = {path: each.target for path, each in self._contents.items() if _takes_gradients(each.target)}
+        self._gradients = {id(each): self._gradients.get(id(each), GradientOf(each)) for each in learnt.values()}
+        for path, tensor in learnt.items():
+            gradient = self._gradients[id(tensor)]
+            self._contents[f"{path}.grad"] = known.get(id(gradient)) or contents_of(gradient)  # type: ignore[assignment]
 
     def _follow_slots(self, owners: list[dict[Any, Any]]) -> None:
         """Let go of what can no longer be reached."""
@@ -204,10 +159,11 @@ class Nested:
                 self.awaited[path] = _place_of(self.slots.pop(path))
             elif is_removed or id(slot.target) not in copies:
                 del self.slots[path]
+                self._former_logs.pop(path, None)
                 self._attributes.put((SPACE, path), ABSENT)
                 for values in (self._attributes.defaults, self._attributes.common, *owners):
                     values.pop((SPACE, path), None)
-            elif isinstance(slot, _Entry):
+            elif isinstance(slot, Entry):
                 slot.copy = copies[id(slot.target)]
 
     def _warn_of_size(self) -> None:
@@ -223,7 +179,7 @@ class Nested:
 
     # Looking
 
-    def _rebound_entries(self) -> Iterator[tuple[str, _Entry, Any, Any]]:
+    def _rebound_entries(self) -> Iterator[tuple[str, Entry, Any, Any]]:
         """Each with its path, what it held, and what it holds."""
         if not rebound(self.dicts, self.copies):
             return
@@ -233,7 +189,7 @@ class Nested:
             for key in [*copy, *(key for key in holder if key not in copy)]:
                 before = copy.get(key, ABSENT)
                 if (now := dict.get(holder, key, ABSENT)) is not before:
-                    yield f"{prefix}.{self._names.get(id(key), key)}", _Entry(holder, copy, key), before, now
+                    yield f"{prefix}.{self._names.get(id(key), key)}", Entry(holder, copy, key), before, now
             copy.clear()
             copy.update(dict.items(holder))
 
@@ -242,15 +198,16 @@ class Nested:
 
     def read(self, worker: int | None, may_wait: bool) -> None:
         """Before the attributes are captured for ``worker``, or with None before they are shared."""
-        for log in self._logs.values():
-            log.follow(worker)
-        for path, entry, before, now in self._rebound_entries():
-            if worker is not None and before is ABSENT and isinstance(now, list) and self.shares_logs:
-                self._add_log(path, now, worker, known=0)
-            else:
-                self._note(path, entry, before, now, worker)
+        for path, entry, before, now in list(self._rebound_entries()):
+            if self._takes_new_list(path, entry, before, now, worker):
+                continue
+            if path in self._logs and self._logs[path].entry is not None:
+                self._end_log(path, worker)
+            self._note(path, entry, before, now, worker)
         for path, contents in self._changed_contents(may_wait):
             self._read_contents(path, contents, worker)
+        for path in [path for path, log in self._logs.items() if not log.follow(worker, may_wait)]:
+            self._end_log(path, worker)
 
     def _read_contents(self, path: str, contents: Contents, worker: int | None) -> None:
         if worker is not None and path in self._aliases:
@@ -260,33 +217,64 @@ class Nested:
             )
         before = contents.value
         items = contents.target
-        if worker is not None and self.shares_logs and path not in self.slots and _has_only_grown(contents):
-            if any(each is items for each in self._find(()).values()):
-                del self._contents[path]
-                self._add_log(path, items, worker, known=len(before))
-            else:  # as after `self.recent.append(x); self.recent = self.recent[-4:]`
-                contents.restore()
+        if worker is not None and self.shares_logs and path not in self.slots and has_only_grown(contents):
+            assert isinstance(contents, OfItems)
+            del self._contents[path]
+            self._add_log(path, contents, None)
         elif isinstance(items, list) and len(items) == len(before) and path not in self.slots:
             for index, (old, now) in enumerate(zip(list(before), items, strict=True)):
                 if now is not old:
                     before[index] = now
-                    self._note(f"{path}.{index}", _Entry(items, before, index), old, now, worker)
+                    self._note(f"{path}.{index}", Entry(items, before, index), old, now, worker)
         else:
-            self._note(path, contents, before, contents.take(), worker)
+            now = contents.take()
+            if worker is None and (SPACE, path) in self._attributes.defaults:
+                self._on_shared_change(path, before, now)
+            self._note(path, contents, before, now, worker)
             self.is_stale |= worker is None and not isinstance(items, Tensor)
 
-    def _add_log(self, path: str, items: Any, worker: int, known: int) -> None:
-        self._logs[id(items)] = _Log(path, items, worker, known)
-        self.has_more = True
+    def _takes_new_list(self, path: str, entry: Entry, before: Any, now: Any, worker: int | None) -> bool:
+        """As after ``self.outputs.setdefault(name, []).append(x)``."""
+        is_new_list = before is ABSENT and type(now) is list and path not in self.slots
+        if worker is None or not (is_new_list and self.shares_logs):
+            return False
+        if path not in self._logs:
+            self._add_log(path, OfItems([]), entry)
+        self._logs[path].adopt(now, worker)
+        return True
 
-    def _note(self, path: str, slot: _Entry | Contents, before: Any, now: Any, worker: int | None) -> None:
-        if worker is None and isinstance(slot, _Entry):
+    def _add_log(self, path: str, contents: OfItems, entry: Entry | None) -> None:
+        self._logs[path] = Log(path, contents, entry)
+        self.has_more = True
+        self.needs_showing = True
+
+    def _end_log(self, path: str, worker: int | None) -> None:
+        """A hook has replaced it, or a step has shown that it is state."""
+        log = self._logs.pop(path)
+        if worker is None:
+            return
+        log.refuse_if_shared()
+        self._former_logs[path] = log
+        self._add_slot(path, log.entry or log.contents, log.common)
+        if log.entry is None:
+            self._contents[path] = log.contents
+            self.space[path] = log.contents.take()
+            self._warn_of_size()
+        else:
+            self.space[path] = log.items
+            self.is_stale = True
+        log.own.pop(worker, None)
+
+    def _note(self, path: str, slot: Entry | Contents, before: Any, now: Any, worker: int | None) -> None:
+        if worker is None and isinstance(slot, Entry):
             self.is_stale |= not (isinstance(before, ATOMS) and isinstance(now, ATOMS))
         if worker is not None and path not in self.slots:
             self._add_slot(path, slot, before)
         if path not in self.slots:
             return
-        if isinstance(entry := self.slots[path], _Entry):
+        if worker is None:
+            self._former_logs.pop(path, None)
+        if isinstance(entry := self.slots[path], Entry):
             if worker is None and entry.collected is not ABSENT:
                 self._attributes.put((SPACE, path), before)  # which may have been another worker's
             is_new = before is ABSENT and not isinstance(entry.key, str | Tensor) and self.shares_logs
@@ -297,8 +285,9 @@ class Nested:
         else:
             self.space[path] = now
 
-    def _add_slot(self, path: str, slot: _Entry | Contents, value: Any) -> None:
+    def _add_slot(self, path: str, slot: Entry | Contents, value: Any) -> None:
         self.slots[path] = slot
+        self.needs_showing = True
         self._attributes.put((SPACE, path), value)
         if (SPACE, path) in self._attributes.defaults:  # the workers' values have come before their place
             self._attributes.defaults[SPACE, path] = value
@@ -309,9 +298,9 @@ class Nested:
             )
 
     def peek(self, may_wait: bool) -> tuple[dict[str, Any], bool]:
-        """The objects that have changed since :meth:`read`, and whether any list has collected. It notes the latter."""
+        """The objects that have changed since :meth:`read`, and whether any list has collected."""
         changed = {path: each.target for path, each in self._changed_contents(may_wait)}
-        grown = {path for path in changed if self.shares_logs and _has_only_grown(self._contents[path])}
+        grown = {path for path in changed if self.shares_logs and has_only_grown(self._contents[path])}
         for prefix, holder, copy in zip(self._dict_paths, self.dicts, self.copies, strict=True):
             if not rebound([holder], [copy]):
                 continue
@@ -320,16 +309,19 @@ class Nested:
                     changed[f"{prefix}.{key}"] = now
                     if key not in copy and isinstance(now, list):
                         grown.add(f"{prefix}.{key}")
-        followed = [log.follow(None) for log in self._logs.values()]
-        return {path: each for path, each in changed.items() if path not in grown}, bool(grown) or any(followed)
+        changed |= {path: log.items for path, log in self._logs.items() if log.is_rewritten()}
+        has_collected = bool(grown) or any(log.has_grown() for log in self._logs.values())
+        return {path: each for path, each in changed.items() if path not in grown}, has_collected
 
     def undo(self, may_wait: bool) -> None:
         """All changes since :meth:`read`, but for what lists have collected."""
-        for _, entry, before, now in list(self._rebound_entries()):
-            if not (before is ABSENT and isinstance(now, list) and self.shares_logs):
+        for path, entry, before, now in list(self._rebound_entries()):
+            if not self._takes_new_list(path, entry, before, now, self._worker):
                 entry.put(before)
+        for log in self._logs.values():
+            log.undo_rewriting()
         for path, contents in self._changed_contents(may_wait):
-            if path in self.slots or not (self.shares_logs and _has_only_grown(contents)):
+            if path in self.slots or not (self.shares_logs and has_only_grown(contents)):
                 contents.restore()
 
     def hidden_writes(self) -> list[str]:
@@ -340,11 +332,27 @@ class Nested:
 
     # A worker's values
 
-    def show(self, between_steps: bool) -> None:
-        """After the attributes have been shown."""
+    def show(self, worker: int | None) -> None:
+        """After the attributes have been shown: those of ``worker`` in its turn, or with None between steps."""
+        self._worker = worker
+        for path, log in self._former_logs.items():
+            if worker in log.own and self.space.get(path, ABSENT) is log.common:
+                self.space[path] = log.own[worker]
         for path, slot in self.slots.items():
-            otherwise = slot.collected if between_steps and isinstance(slot, _Entry) else ABSENT
+            otherwise = slot.collected if worker is None and isinstance(slot, Entry) else ABSENT
             slot.put(self.space.get(path, otherwise))
+        for log in self._logs.values():
+            log.show(worker)
+
+    def has_items_of(self, worker: int) -> bool:
+        """Whether it has put any into a list, which only this process can then show it."""
+        return any(worker in log.own for log in (*self._logs.values(), *self._former_logs.values()))
+
+    def own_entries(self) -> Iterator[tuple[str, Entry, type | None]]:
+        """Each with its path, and the class of the helper whose attribute it is."""
+        for path, slot in self.slots.items():
+            if isinstance(slot, Entry):
+                yield path, slot, self._helpers.get(id(slot.target))
 
     def places(self) -> dict[str, Place]:
         """For :meth:`find_places`."""
@@ -363,7 +371,7 @@ class Nested:
             elif self.awaited is not None:
                 self.awaited[path] = place
 
-    def _entry_at(self, path: str, place: Place) -> _Entry | None:
+    def _entry_at(self, path: str, place: Place) -> Entry | None:
         holders: dict[str, tuple[Any, Any]]
         holders = {p: (each.target, each.value) for p, each in self._contents.items() if isinstance(each, OfItems)}
         holders |= zip(self._dict_paths, zip(self.dicts, self.copies, strict=True), strict=True)
@@ -373,17 +381,17 @@ class Nested:
         holder, copy = holders[prefix]
         text = path[len(prefix) + 1 :]
         if isinstance(holder, list):
-            return _Entry(holder, copy, int(text)) if text.isdigit() and int(text) < len(holder) else None
+            return Entry(holder, copy, int(text)) if text.isdigit() and int(text) < len(holder) else None
         if isinstance(place, list):
-            return _Entry(holder, copy, place[0])
+            return Entry(holder, copy, place[0])
         keys: dict[str, Any] = {}
         if not all(isinstance(key, str) for key in holder) or not holder:
             keys = dict(self._root.named_parameters())
         keys |= {str(key): key for key in holder if not isinstance(key, Tensor)}
-        return _Entry(holder, copy, keys.get(text, text))
+        return Entry(holder, copy, keys.get(text, text))
 
 
-def _place_of(slot: _Entry | Contents) -> Place:
+def _place_of(slot: Entry | Contents) -> Place:
     if isinstance(slot, Contents):
         return True
     parts = slot.key if isinstance(slot.key, tuple) else [slot.key]

@@ -4,7 +4,7 @@ import functools
 import io
 import types
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,18 @@ def holder_of(value: Any) -> dict[Any, Any] | list[Any] | None:
         return value
     fields = None if _is_closed(value) else getattr(value, "__dict__", None)
     return fields if isinstance(fields, dict) else None
+
+
+def is_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase | nn.Module)
+
+
+def places_of_iterators(holders: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """In some dicts and lists: the path, the holder and the key of each."""
+    for path, holder in holders.items():
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if not isinstance(value, ATOMS) and is_iterator(value):
+                yield f"{path}.{key}".lstrip("."), holder, key
 
 
 def slots_of(value: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """One module that stands for each of a process's workers in turn."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import is_
 from typing import Any
@@ -12,11 +12,12 @@ from torchmetrics import Metric
 
 from lightning_dopt._changes import Digest, digests
 from lightning_dopt._engine.module.binding import Binding, scan_buffers
+from lightning_dopt._engine.module.contents import refuse_partial_change
 from lightning_dopt._engine.module.frozen import Frozen
 from lightning_dopt._engine.module.nested import SPACE, Nested
 from lightning_dopt._engine.module.optimizers import Optimizers
 from lightning_dopt._engine.module.overlay import Key, Overlay, Values, rebound
-from lightning_dopt._engine.module.reach import ATOMS, reach
+from lightning_dopt._engine.module.reach import ATOMS, is_iterator, reach
 from lightning_dopt._engine.module.snapshot import Snapshot
 from lightning_dopt._engine.module.ties import Tie
 from lightning_dopt._engine.workers.state import ReplicaState, WorkerState
@@ -60,7 +61,7 @@ class WorkerModule:
         self.warn = warn
         self.attributes = Overlay(unwatched)
         self.frozen = Frozen(device, takes_turns)
-        self.nested = Nested(root, self.attributes, self._shared_objects, warn)
+        self.nested = Nested(root, self.attributes, self._shared_objects, self._check_nested_change, warn)
         self.searching = _FIRST_BATCHES
         """The batches left in which checks may wait for the device. It starts again when the model changes."""
         self.written_in_steps: set[str] = set()
@@ -69,6 +70,9 @@ class WorkerModule:
         self._unwatched = unwatched
         self._outsiders = outsiders
         self._in_step = False
+        self._workers: Sequence[WorkerState] = ()
+        self.unseen_writes: Tensor | None = None
+        """On the device: for each weight, whether a step has written to it and gone round its version counter."""
         self.weights = self.buffers = Binding({}, device)
         self.bind(*self.scan(trained), workers=[])
 
@@ -93,6 +97,7 @@ class WorkerModule:
         """Go on with what :meth:`scan` has found."""
         self.weights = weights
         self.buffers = buffers
+        self.unseen_writes = None
         self.parameters: dict[str, Tensor] = dict(self.root.named_parameters())
         tied = {name: tie.tensor for name, tie in weights.ties.items()}
         self.differentiated = Binding(weights.named | tied, self.device) if tied else weights
@@ -159,8 +164,8 @@ class WorkerModule:
 
     def show_attributes(self, own: Values) -> None:
         self.attributes.show(own)
-        if self.nested.slots:
-            self.nested.show(between_steps=not self._in_step)
+        if self.nested.needs_showing:
+            self.nested.show(self.active.index if self._in_step else None)
 
     def set_gradients(self, gradients: Mapping[Tensor, Tensor | None]) -> None:
         for parameter in self.parameters.values():
@@ -226,6 +231,7 @@ class WorkerModule:
         With ``watch``, a new object among the attributes counts as a change of the model.
         """
         owners = [worker.attributes for worker in workers]
+        self._workers = workers
         self.read_nested(None, may_wait=watch)
         changed = self.attributes.share(owners, assigned)
         values = [self.attributes.get(key) for key in changed if key[0] != SPACE]
@@ -252,16 +258,16 @@ class WorkerModule:
         if self.frozen.parameters:
             self.frozen.arm()
         self._in_step = True
-        if self.nested.slots:
-            self.nested.show(between_steps=False)
+        if self.nested.needs_showing:
+            self.nested.show(self.active.index)
 
     def end_step(self) -> None:
         try:
             self.capture()
         finally:
             self._in_step = False
-            if self.nested.slots:
-                self.nested.show(between_steps=True)
+            if self.nested.needs_showing:
+                self.nested.show(None)
             if self.frozen.is_armed:
                 self.frozen.disarm()
 
@@ -302,8 +308,29 @@ class WorkerModule:
     def reachable(self) -> dict[str, Any]:
         return dict(reach(self.root, self._unwatched, self._outsiders))
 
-    def _shared_objects(self, but: Collection[Any]) -> dict[str, Any]:
-        return dict(reach(self.root, self._unwatched, [*self._outsiders, *but], closures=False))
+    def _shared_objects(self) -> dict[str, Any]:
+        return dict(reach(self.root, self._unwatched, self._outsiders, closures=False))
+
+    def _check_nested_change(self, path: str, before: Any, now: Any) -> None:
+        self.check_shared_change((SPACE, path), before, now)
+
+    def check_shared_change(self, key: Key, before: Any, now: Any) -> None:
+        """A hook has changed the active worker's own value in place, and all are to get the result."""
+        if self.takes_turns:
+            default = self.attributes.defaults.get(key)
+            others = [each.attributes.get(key, default) for each in self._workers if each is not self.active]
+            name = key[1] if key[0] == SPACE else f"{key[0]}.{key[1]}".lstrip(".")
+            refuse_partial_change(name, before, now, default, others)
+
+    def iterator_places(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each iterator that the attributes lead to, by its path, the dict or list that holds it, and its key there."""
+        for path, holder, key in self.nested.iterators:
+            with suppress(LookupError):
+                if is_iterator(holder[key]):
+                    yield path, holder, key
+        for space, key in self.attributes.defaults:
+            if space != SPACE and is_iterator(self.attributes.get((space, key))):
+                yield f"{space}.{key}".lstrip("."), self.attributes.spaces[space], key
 
     def survey(self, owners: list[Values]) -> None:
         """List what steps could change. What a worker has rebound is its own already, whatever is done to it."""
@@ -319,7 +346,11 @@ class WorkerModule:
 
     def refuse_hidden_writes(self) -> None:
         """Where the run waits for the device anyway."""
-        if self.takes_turns and self.nested.has_more and (paths := self.nested.hidden_writes()):
+        paths = self.nested.hidden_writes() if self.takes_turns and self.nested.has_more else []
+        if self.unseen_writes is not None:
+            flags = zip(self.weights.named, self.unseen_writes.tolist(), strict=True)
+            paths += [name for name, is_written in flags if is_written and name not in self.written_in_steps]
+        if paths:
             raise RuntimeError(
                 f"`{paths[0]}` was changed through `.data` or by a kernel of its own, which on a GPU can't be seen"
                 " without a wait. So the workers of a process have shared it. Write to the tensor itself, under"
@@ -330,4 +361,5 @@ class WorkerModule:
         self.searching = _FIRST_BATCHES
 
     def close(self) -> None:
+        self._workers = ()
         self.frozen.close()

@@ -1,7 +1,6 @@
 """Under ``vmap`` Python runs once for all workers. These checks refuse a step for which that makes a difference."""
 
 import inspect
-import io
 import random
 import traceback
 from collections.abc import Iterator, Mapping
@@ -155,23 +154,29 @@ def _keeping_settings(module: WorkerModule) -> Iterator[None]:
         raise refusal("the step changes a setting of the optimizer", "Change it in `on_train_batch_start`")
 
 
-def _numbers_in(value: Any) -> dict[Any, float]:
-    entries = getattr(value, "__dict__", {}).items()
-    return {key: entry for key, entry in entries if isinstance(entry, int | float) and entry == entry}
+class _Tripwire(Iterator[Any]):
+    def __init__(self, path: str, iterator: Iterator[Any]) -> None:
+        self._path = path
+        self._iterator = iterator
+
+    def __next__(self) -> Any:
+        raise refusal(f"the step takes from the iterator `{self._path}`", _TAKE_IN_A_HOOK)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
 
 
 @contextmanager
-def _watching_iterators(module: WorkerModule) -> Iterator[None]:
-    """In the first batches: an iterator, which all workers share, moves once and not once for each."""
-    found = module.reachable() if module.searching else {}
-    iterators = {path: each for path, each in found.items() if isinstance(each, Iterator)}
-    before = {path: _numbers_in(each) for path, each in iterators.items() if not isinstance(each, io.IOBase)}
-    yield
-    for path, numbers in before.items():
-        if _numbers_in(iterators[path]) != numbers:
-            raise refusal(f"the step takes from the iterator `{path}`", _TAKE_IN_A_HOOK)
-        if not numbers:  # such as a generator, which does not show how far it is
-            module.warn(f"If the step takes from `{path}`, `vectorize` gives all workers one item. {_TAKE_IN_A_HOOK}.")
+def _withholding_iterators(module: WorkerModule) -> Iterator[None]:
+    """An iterator, which all workers share, would move once and not once for each."""
+    places = [(path, holder, key, holder[key]) for path, holder, key in module.iterator_places()]
+    for path, holder, key, iterator in places:
+        holder[key] = _Tripwire(path, iterator)
+    try:
+        yield
+    finally:
+        for _, holder, key, iterator in places:
+            holder[key] = iterator
 
 
 def _stands_for_all(value: Any) -> bool:
@@ -201,7 +206,7 @@ def _check_leftovers(module: WorkerModule) -> None:
 def checking_the_step(module: WorkerModule, index: int) -> Iterator[None]:
     """Around any mapped step on the ``index``-th batch of an epoch."""
     module.read_nested(module.active.index)
-    with _keeping_settings(module), _watching_iterators(module):
+    with _keeping_settings(module), _withholding_iterators(module):
         yield
     changed, has_collected = module.nested.peek(may_wait=module.searching > 0)
     if changed or has_collected or module.searching or index == 0:

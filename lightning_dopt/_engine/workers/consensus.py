@@ -11,11 +11,14 @@ from lightning_dopt._engine.comm.exact_mean import mean_over_groups
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.module.binding import Binding
 from lightning_dopt._engine.module.contents import contents_of
+from lightning_dopt._engine.module.nested import SPACE
 from lightning_dopt._engine.module.overlay import Key
 from lightning_dopt._engine.workers.state_edits import StateEdits
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._patching import patched
 from lightning_dopt.vector import Vector
+
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, as of SimpleNamespace
 
 
 class Display:
@@ -67,15 +70,20 @@ class Display:
     def noting_assignments(self) -> Iterator[None]:
         """Notice ``self.hidden = None`` even where the first worker's is None already."""
         attributes = self._module.attributes
-        names = {id(attributes.spaces[space]): space for space, _ in attributes.defaults}
-        kinds = {type(layer) for layer in self._module.root.modules() if id(vars(layer)) in names}
+        spaces = {id(attributes.spaces[space]) for space, _ in attributes.defaults}
+        kinds = {type(layer) for layer in self._module.root.modules() if id(vars(layer)) in spaces}
+        keys = {(id(attributes.spaces[space]), entry): (space, entry) for space, entry in attributes.defaults}
+        for path, entry, helper in self._module.nested.own_entries():
+            if helper is not None and helper.__flags__ & _IMMUTABLE == 0 and (SPACE, path) in attributes.defaults:
+                kinds.add(helper)
+                keys[id(entry.target), entry.key] = SPACE, path
 
         def noting(assign: Any) -> Any:
-            def __setattr__(layer: Any, entry: str, value: Any) -> None:
-                key = (names.get(id(vars(layer)), "?"), entry)
-                if key in attributes.defaults and entry != "training":
+            def __setattr__(owner: Any, entry: str, value: Any) -> None:
+                key = keys.get((id(vars(owner)), entry))
+                if key is not None and key in attributes.defaults and entry != "training":
                     self._assigned[key] = self._assigned.get(key, True) and value is attributes.get(key)
-                assign(layer, entry, value)
+                assign(owner, entry, value)
 
             return __setattr__
 
@@ -98,6 +106,9 @@ class Display:
         self._state_edits.share()
         assigned = [key for key, unchanged in self._assigned.items() if unchanged]
         written = [key for key, contents in self._own_values.items() if contents.has_changed(may_wait=True)]
+        for key in written:
+            if self._own_values[key].target is self._module.attributes.get(key):
+                self._module.check_shared_change(key, self._own_values[key].value, self._own_values[key].take())
         self._workers.share([*assigned, *written], watch=True)
         self._watch_own_values()
         self._assigned = {}

@@ -36,6 +36,8 @@ class LateBuffers:
         self._roster = roster
         self._are_averaged = are_averaged
         self._left_apart: set[Key] = set()
+        self.joined: set[str] = set()
+        """The names of those that have joined, which a resume has to register."""
         has_placeholder = any(
             self._may_be_late(owner, key, buffer)
             for owner in self._module.root.modules()
@@ -85,6 +87,7 @@ class LateBuffers:
             is_in_all = bool(weights) and values.keys() >= weights.keys()
             if is_in_all and len({(value.shape, value.dtype) for value in values.values()}) == 1:
                 joined[key] = values
+                self.joined.add(_name_of(key))
                 self._roster.forget(key)
                 module.attributes.defaults.pop(key, None)
                 module.attributes.put(key, _mean(values, weights).to(module.device))

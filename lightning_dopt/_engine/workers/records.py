@@ -97,11 +97,18 @@ class Records:
         gradients = self._decode(record.get("gradients", {}))
         worker.gradients = {module.parameters[name]: gradient for name, gradient in gradients.items()}
 
+    def _stepped_by(self, optimizer: Optimizer) -> dict[Any, Tensor]:
+        """The weights by their names, and any other tensor by its place in the optimizer."""
+        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        others = {place: tensor for place, tensor in enumerate(tensors) if tensor not in self._names}
+        return {**self._module.parameters, **others}
+
     def of_optimizers(self, replica: ReplicaState) -> Record:
-        states = [
-            {self._names.get(key, (key,)): self._encode(state) for key, state in replica.states[optimizer].items()}
-            for optimizer in self._module.optimizers.all
-        ]
+        states = []
+        for optimizer in self._module.optimizers.all:
+            names = {tensor: name for name, tensor in self._stepped_by(optimizer).items()}
+            own = replica.states[optimizer].items()
+            states.append({names.get(key, (key,)): self._encode(state) for key, state in own})
         return {"optimizers": states, "settings": self.of_values(replica.settings)}
 
     def of_scaler(self, replica: ReplicaState) -> Record:
@@ -130,7 +137,8 @@ class Records:
         for name in replica.written:
             module.frozen.originals.setdefault(name, module.frozen.parameters[name].data)
         for optimizer, states in zip(optimizers.all, record.get("optimizers", ()), strict=False):
-            keys = [key[0] if isinstance(key, tuple) else module.parameters[key] for key in states]
+            stepped = self._stepped_by(optimizer)
+            keys = [key[0] if isinstance(key, tuple) else stepped[key] for key in states]
             values = self._decode(list(states.values()))
             replica.states[optimizer] = defaultdict(dict, zip(keys, values, strict=True))
             _place_step_counts(optimizer, replica.states[optimizer], list(states.values()))
@@ -176,5 +184,5 @@ class Records:
         for key, value in self._read_values(record, attributes).items():
             attributes.put(key, value)
             attributes.common[key] = value
-        self._module.nested.show(between_steps=True)
+        self._module.nested.show(None)
         self._module.nested.is_stale = True

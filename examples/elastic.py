@@ -35,9 +35,13 @@ class Digits(pl.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
 
-    def on_train_start(self) -> None:
-        processes = self.trainer.num_nodes * self.trainer.num_devices
-        self.print(f"Training from step {self.global_step} on {processes} processes", flush=True)
+
+class Reporter(pl.Callback):
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        module.print(f"Training from step {trainer.global_step} on {trainer.world_size} processes", flush=True)
+
+    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+        module.print(f"Stopped at step {trainer.global_step} on {trainer.world_size} processes", flush=True)
 
 
 def launcher_count(torchrun: str, slurm: str) -> int:
@@ -59,6 +63,13 @@ def main() -> None:
     train_loader = DataLoader(TensorDataset(images[:1497], labels[:1497]), batch_size=16, shuffle=True)
     test_loader = DataLoader(TensorDataset(images[1497:], labels[1497:]), batch_size=300)
 
+    saving = ModelCheckpoint(
+        arguments.checkpoints,
+        every_n_train_steps=20,
+        save_last=True,
+        save_on_exception=True,
+        enable_version_counter=False,
+    )
     trainer = pl.Trainer(
         strategy=DecentralizedSGD(
             "one_peer", workers=arguments.workers, group_size=arguments.group_size, timeout=arguments.timeout
@@ -69,13 +80,7 @@ def main() -> None:
         devices=launcher_count("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"),
         max_steps=arguments.steps,
         default_root_dir=arguments.checkpoints,
-        callbacks=ModelCheckpoint(
-            arguments.checkpoints,
-            every_n_train_steps=20,
-            save_last=True,
-            save_on_exception=True,
-            enable_version_counter=False,
-        ),
+        callbacks=[saving, Reporter()],
         logger=False,
         enable_progress_bar=False,
     )

@@ -33,15 +33,18 @@ CONTEXT, HELD_OUT = 64, 2**14
 
 
 class Text:
-    """Endless batches of a file's bytes, read from ``offset`` on. The first bytes are held out for validation."""
+    """Endless batches of a file's bytes, after those that are held out for validation.
 
-    def __init__(self, opener: Callable[[], IO[bytes]], batch_size: int, share: float = 0, skipped: int = 0) -> None:
+    Every process has the same, so the strategy splits it, and its one ``offset`` resumes on any number of hosts.
+    """
+
+    def __init__(self, opener: Callable[[], IO[bytes]], batch_size: int) -> None:
         self.opener, self.width = opener, batch_size * (CONTEXT + 1)
         with opener() as file:
             self.size = file.seek(0, os.SEEK_END) - HELD_OUT - self.width
         if self.size < 1:
             raise ValueError(f"The text must have more than {HELD_OUT + self.width:,} bytes.")
-        self.offset = int(share * self.size) + skipped * self.width
+        self.offset = 0
 
     def __iter__(self) -> Iterator[Tensor]:
         with self.opener() as file:
@@ -89,13 +92,7 @@ class GPT(pl.LightningModule):
         return [optimizer], [{"scheduler": cosine, "interval": "step"}]
 
     def train_dataloader(self) -> Text:
-        # On another number of processes a stream restarts from its beginning, so let that move on with the run.
-        return Text(
-            self.opener,
-            self.batch_size,
-            self.global_rank / self.trainer.num_nodes / self.trainer.num_devices,
-            self.global_step,
-        )
+        return Text(self.opener, self.batch_size)
 
     def val_dataloader(self) -> Iterator[Tensor]:
         with self.opener() as file:
@@ -151,9 +148,9 @@ def main(argv: Sequence[str] | None = None) -> float:
         num_nodes=nodes,
         devices=devices,
         max_steps=options.steps,
-        limit_train_batches=options.steps,  # so the processes need not agree at every step that the stream goes on
+        limit_train_batches=options.steps,
         val_check_interval=min(options.steps, 10 * options.period),
-        use_distributed_sampler=False,
+        use_distributed_sampler=False,  # every host scores all of the held-out text
         callbacks=saving,
         logger=False,
         enable_progress_bar=False,

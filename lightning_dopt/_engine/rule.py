@@ -21,6 +21,7 @@ class Rule:
     group_size: int | str = 1
     checkpoints: str = "gathered"
     vectorize: bool | int = False
+    allow_repeats: bool = False
 
     same_start: bool = True
     """False if each worker is to draw its trainable weights anew, after :meth:`start`. A resume ignores it."""
@@ -36,7 +37,7 @@ class Rule:
     """False if the rule is of use with one worker, so that no warning is due."""
     epoch_fraction: float | None = None
     """If set, batches keep their members, an epoch has this share of its steps, and ``choose_batches`` fills it."""
-    placement_arguments: Collection[str] = ("workers", "checkpoints", "vectorize", "same_start")
+    placement_arguments: Collection[str] = ("workers", "checkpoints", "vectorize", "allow_repeats", "same_start")
     """The arguments that only say where and how the work is done. No saved state depends on them."""
     unsaved_attributes: Collection[str] = ()
     """Attributes, of the rule or of the module, that change during a run and may start afresh in a resume."""

@@ -53,6 +53,8 @@ class Setting:
     rendezvous: Rendezvous
     seed: int
     sampler_seed: int
+    name: str
+    """It stays the same through resumes, and tells this run's checkpoints from those of others."""
     fresh_states: Mapping[Optimizer, dict] = field(default_factory=dict)
     """The optimizers' state before any step or checkpoint."""
 
@@ -175,7 +177,7 @@ class Run:
         self.workers = workers = _new_workers(loop, around, setting, position.step, saved)
         self.module = workers.module
         self.rows = workers.rows
-        self.feed = Feed(around.loaders, transport)
+        self.feed = Feed(around.loaders, transport, rule.allow_repeats)
         self.turns = Turns(self.module, loop, self.seeds)
 
         self.link = modes.link(transport, setting.seed)

@@ -107,11 +107,17 @@ class Step:
                 self._turns.losses[turn.worker.index] = turn.output["loss"]
         self._turns.skipped |= self._groups.manual_backwards == backwards
 
+    def _with_hooks(self, group: list[Turn]) -> list[Turn]:
+        """Those that have a batch. Weights that other processes share get their hooks in any case."""
+        busy = [turn for turn in group if turn.batch is not None]
+        return group[:1] if not busy and self._workers.rows.layout.group_size > len(group) else busy
+
     def _start_batch(self, group: list[Turn]) -> None:
+        group = self._with_hooks(group)
         for turn in group:
             with self._turns.counting_writes_once(turn, group, self._module.weights.named):
                 self._turns.enter(turn, Stream.STEP, 0)
-                goes_on = self._loop.start_batch(turn.batch, turn.index)
+                goes_on = self._loop.start_batch(turn.shown.batch, turn.index)
             if not goes_on and self._turns.may_end_epoch:
                 raise EndEpoch
             if not goes_on:
@@ -136,11 +142,11 @@ class Step:
 
     def after_batch(self, turns: list[Turn], hook: Callable[[Any, Any, int], None]) -> None:
         """Call ``hook`` in each of ``turns``, with its output, its batch and that batch's number."""
-        for group in by_replica(turns):
+        for group in map(self._with_hooks, by_replica(turns)):
             for turn in group:
                 with self._turns.counting_writes_once(turn, group, self._module.weights.named):
                     self._turns.enter(turn, Stream.BATCH_END)
-                    hook(turn.output, turn.batch, turn.index)
+                    hook(turn.shown.output, turn.shown.batch, turn.index)
         self._turns.current = None
 
     def close(self) -> None:

@@ -105,6 +105,8 @@ class Lockstep:
         self._loop = parts.loop
         self._feed = parts.feed
         self._position = parts.position
+        self._may_have_gaps = parts.feed.may_leave_gaps
+        self._latest: Turn | None = None
         self._has_several_groups = parts.layout.groups > 1
         self._notes_losses = parts.layout.workers > 1 and rule.runs_backward
         self.roster: Roster = Residents(
@@ -130,6 +132,10 @@ class Lockstep:
         with self._workers.stepping() if self._loop.has_transfer_hook else nullcontext():
             self._turns.transfer(turns, row)
         self._turns.current = None
+        if self._may_have_gaps:
+            self._latest = next((turn for turn in turns if turn.batch is not None), self._latest)
+            for turn in turns:
+                turn.stand_in = self._latest if turn.batch is None else None
         return turns
 
     def running(self, turns: list[Turn]) -> AbstractContextManager[None]:
@@ -166,4 +172,4 @@ class Lockstep:
     weights_after_exchange = weights_before_exchange
 
     def close(self) -> None:
-        """The rows hold all that it has."""
+        self._latest = None

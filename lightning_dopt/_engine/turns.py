@@ -35,6 +35,14 @@ class Turn:
     step: Callable[[], Any] | None = None
     """Called in place of the next ``training_step``."""
 
+    stand_in: "Turn | None" = None
+    """For a worker that has no batch: the latest turn in this process that had one."""
+
+    @property
+    def shown(self) -> "Turn":
+        """The turn whose batch and output a hook gets."""
+        return self.stand_in or self
+
     def is_as_stacked(self) -> bool:
         return len(self.batch) == len(self.stacked_items) and all(map(is_, self.batch, self.stacked_items))
 
@@ -96,7 +104,7 @@ class Turns:
                 turn.stack = moved
                 turn.stacked_items = tuple(batch)
         else:
-            for turn in turns:
+            for turn in (turn for turn in turns if turn.batch is not None):
                 if self._loop.has_transfer_hook:
                     self.enter(turn, Stream.TRANSFER)
                 turn.batch = self._loop.to_device(turn.batch)

@@ -14,7 +14,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import lightning.pytorch as pl
-import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -25,16 +24,13 @@ from lightning_dopt._engine.run import Run
 from lightning_dopt._engine.turns import Turn
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.calls import LightningCalls
+from lightning_dopt._lightning.collectives import noting_collectives
 from lightning_dopt._lightning.logs import Logs
-from lightning_dopt._patching import nothing, patched
+from lightning_dopt._patching import nothing
 from lightning_dopt._plain import leaves
 
 START = "on_train_batch_start"
 END = "on_train_batch_end"
-_COLLECTIVES = (
-    *("barrier", "all_reduce", "reduce", "broadcast", "broadcast_object_list"),
-    *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object"),
-)
 _WITHOUT_VALUES = {
     *("shape", "size", "dim", "ndim", "numel", "nelement", "element_size", "itemsize", "nbytes", "stride", "__len__"),
     *("dtype", "device", "layout", "names", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_leaf", "get_device"),
@@ -182,13 +178,7 @@ class BatchCallbacks:
             self._readers.leave()
 
     def _noting_collectives(self) -> AbstractContextManager[None]:
-        def noting(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self.note_collective()
-            return collective(*args, **kwargs)
-
-        if self._readers is None:
-            return nullcontext()
-        return patched(*((dist, name, partial(noting, getattr(dist, name))) for name in _COLLECTIVES))
+        return nullcontext() if self._readers is None else noting_collectives(self.note_collective)
 
     def call(self, hook: str, turns: list[Turn]) -> None:
         trainer = self._trainer
@@ -325,4 +315,5 @@ class BatchCallbacks:
 
 
 def _arguments(hook: str, turn: Turn) -> tuple[Any, ...]:
-    return (turn.batch, turn.index) if hook == START else (turn.output, turn.batch, turn.index)
+    shown = turn.shown
+    return (shown.batch, turn.index) if hook == START else (shown.output, shown.batch, turn.index)

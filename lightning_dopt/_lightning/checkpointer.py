@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_dopt._engine.checkpoint import beside, files, local
 from lightning_dopt._engine.checkpoint import format as _format
 from lightning_dopt._engine.checkpoint.resume import Resume
+from lightning_dopt._engine.checkpoint.runs import Names, newest, with_run, without_run
 from lightning_dopt._engine.checkpoint.saving import Saved
 from lightning_dopt._engine.checkpoint.undeclared import give_to_parent
 from lightning_dopt._engine.comm.transport import Transport
@@ -33,6 +34,8 @@ class Checkpointer:
         saved: The workers of the last run, for a save after it has ended.
         from_children: What else a checkpoint needs of a run that was in other processes.
         may_save: False in a parent while its children have the run.
+        names: Where this run's local checkpoints go on a host that has another's.
+        wants_last: Whether the latest call of the Trainer has asked for the last checkpoint.
         broken_off: Whether the callbacks' ``on_exception`` is running after a failure in mid-step.
     """
 
@@ -41,6 +44,8 @@ class Checkpointer:
         self._strategy = strategy
         self.transport = transport
         self._folders = Folders()
+        self.names = Names()
+        self.wants_last = False
         self._written: dict[str, tuple[str, bool]] = {}
         """For each local checkpoint, this process's file of workers, and whether it wrote the checkpoint itself."""
         self._samples: dict[str, str] = {}
@@ -109,12 +114,17 @@ class Checkpointer:
         transport = self.transport()
         self.restoring = self._trainer.state.fn == "fit"
         own = self._folders.here(path) if path else None
-        if (found := local.newest(own, transport, self._disk(*args, **kwargs))) is None:
+        host = self._trainer.node_rank
+        module = self._trainer.lightning_module
+        if (found := newest(own, host, module, transport, self._disk(*args, **kwargs))) is None:
             self.restoring = False
             return None, None
-        checkpoint, there = found
-        namesakes = self._folders.namesakes(there)
-        self._prepare_resume(checkpoint, [own or there, *namesakes], *args, **kwargs)
+        checkpoint, there = found.checkpoint, found.path
+        self.names.ignored |= found.ignored
+        run = _format.run_of(checkpoint)
+        namesakes = self._folders.namesakes(without_run(there, run))
+        places = [own or there, *namesakes]
+        self._prepare_resume(checkpoint, [*places, *(with_run(place, run) for place in places)], *args, **kwargs)
         self._folders.follow_move(self._trainer, transport, checkpoint, own)
         # All processes must agree on which file `ModelCheckpoint` may not remove.
         return checkpoint, transport.from_first(own or next(iter(namesakes), there))
@@ -139,6 +149,7 @@ class Checkpointer:
         if os.path.dirname(path) not in self._cleared_folders:
             self._cleared_folders.add(os.path.dirname(path))
             files.clear_partial_files(path)
+            local.clear_abandoned(path)
 
     def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         if not self.may_save:
@@ -182,20 +193,24 @@ class Checkpointer:
         if objection := next(filter(None, objections), None):
             rank_zero_warn(f"{path} {objection}")
             return
+        path = self.names.for_saving(path, self._trainer.node_rank, transport, disk)
         before = self._written.get(path)
         self._written[path] = local.save(checkpoint, path, transport, disk)
         if before is not None and not disk.is_plain:
             disk.remove(before[0])
 
-    def link(self, target: str, name: str) -> None:
+    def link(self, by_lightning: Callable[..., None], trainer: pl.Trainer, target: str, name: str) -> None:
         """Lightning makes the link of ``save_last="link"`` only in the folder of process 0."""
-        target = self._folders.here(target)
-        name = self._folders.here(name)
+        if not self.is_local or self.transport().isolated:
+            by_lightning(trainer, target, name)
+            return
+        transport = self.transport()
+        target = self.names.own(self._folders.here(target), self._disk())
+        name = self.names.for_saving(self._folders.here(name), trainer.node_rank, transport, self._disk())
         _, wrote_target = self._written.get(target, ("", False))
-        if wrote_target and target != name and not self._strategy.is_global_zero:
-            with suppress(FileNotFoundError):
-                os.remove(name)
-            os.symlink(os.path.relpath(target, os.path.dirname(name)), name)
+        with local.together(transport):
+            if wrote_target and target != name:
+                files.link_atomically(target, name)
 
     def remove(self, filepath: Any) -> None:
         has_failed = self.transport().isolated or bool(self.saved and self.saved.broken)
@@ -204,6 +219,9 @@ class Checkpointer:
             return
         path = self._folders.here(filepath)
         if self.is_local:
+            path = self.names.own(path, self._disk()) if self.is_spread else path
+            self.names.forget(path)
+            files.mark_unfinished(path + _format.WORKERS)
             own = [self._written.pop(path)[0]] if path in self._written else []
             for each in (path, *own):
                 with suppress(FileNotFoundError):  # the folder may be shared
@@ -211,6 +229,5 @@ class Checkpointer:
         else:
             DDPStrategy.remove_checkpoint(self._strategy, filepath)
         if self.is_local or self._strategy.is_global_zero:
-            files.empty_folder(path + _format.WORKERS)
             self._remove_own_samples(path)
-            beside.remove(path)
+            local.remove_workers(path)

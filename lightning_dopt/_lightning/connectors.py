@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.migration import pl_legacy_patch
 from typing_extensions import override
 
@@ -37,6 +38,8 @@ class CheckpointConnector(_CheckpointConnector):
             return
         with pl_legacy_patch():
             checkpoint, path = checkpointer.load_newest(checkpoint_path, *args, **kwargs)
+        if path is None and checkpointer.wants_last:
+            rank_zero_warn('`ckpt_path="last"` is set, and no host has a last checkpoint. The run starts afresh.')
         with patched((self.trainer.strategy, "load_checkpoint", lambda *_, **__: checkpoint)):
             super().resume_start(path, *args, **kwargs)
 
@@ -44,18 +47,18 @@ class CheckpointConnector(_CheckpointConnector):
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
         checkpointer = parts_of(self.trainer).checkpointer
         session = parts_of(self.trainer).fit_session
-        run = None
+        driver = None
         if session is not None:
             session.require_all_to_save()
-            run = session.run
+            driver = session.driver
         with ExitStack() as stack:
-            if run is not None:
-                stack.enter_context(run.view.glance())
+            if driver is not None:
+                stack.enter_context(driver.run.view.glance())
             checkpoint = super().dump_checkpoint(bool(weights_only))
             if weights_only:
                 return checkpoint
-            if run is not None:
-                saved = add_loop_state(self.trainer, stack.enter_context(saving.capturing(run)))
+            if driver is not None:
+                saved = add_loop_state(self.trainer, driver.data, stack.enter_context(saving.capturing(driver.run)))
             elif checkpointer.saved is not None:
                 saved = checkpointer.saved.following(self.trainer.lightning_module)
             else:

@@ -1,10 +1,13 @@
 """Lightning's progress counters, kept as they would be under DDP."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import lightning.pytorch as pl
+
 from lightning_dopt._engine.position import Position
+from lightning_dopt._patching import patched
 
 
 def position_of(fit_loop: Any, resuming: bool) -> Position:
@@ -37,6 +40,12 @@ def set_counters(fit_loop: Any, position: Position) -> None:
     manual = epoch_loop.manual_optimization
     for loop in (fit_loop, epoch_loop, epoch_loop.val_loop, automatic, manual):
         loop.on_iteration_done()  # which ends Lightning's own way of resuming
+
+
+def in_epoch(trainer: pl.Trainer, epoch: int) -> AbstractContextManager[None]:
+    """That is the ``current_epoch`` in here."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    return patched((epochs, "processed", epoch), (epochs, "completed", epoch))
 
 
 class StepCounters:

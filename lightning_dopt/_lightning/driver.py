@@ -23,6 +23,8 @@ from lightning_dopt._engine.workers.budget import Budget
 from lightning_dopt._lightning import hooks, stock_callbacks
 from lightning_dopt._lightning.batch_callbacks import BatchCallbacks, aliases_in_callbacks
 from lightning_dopt._lightning.calls import calls_for
+from lightning_dopt._lightning.collectives import noting_collectives
+from lightning_dopt._lightning.data_resume import DataResume
 from lightning_dopt._lightning.loaders import loaders_of
 from lightning_dopt._lightning.logs import Logs
 from lightning_dopt._lightning.pace import Pace
@@ -69,6 +71,8 @@ class Driver:
         aliases = aliases_in_callbacks(trainer)  # before the weights move into the workers' rows
         self.run = Run(rule, self._calls, surroundings, setting, position, saved)
         self.logs = Logs(trainer, setting.rendezvous, self.run.turns)
+        self.data = DataResume(trainer, self.run)
+        self._looks_for_collectives = setting.transport.size > 1 and self.run.feed.may_leave_gaps
         self.profile = trainer.profiler.profile  # type: ignore[attr-defined]
         self._validates = False
         self._may_be_merged = False
@@ -79,7 +83,7 @@ class Driver:
         names = [n for n in _EPOCH_HOOKS if any(hooks.defines(o, n) for o in (trainer.lightning_module, *callbacks))]
         self._watched = {name for theirs in setting.transport.from_all(names) for name in theirs}
 
-    def _patches(self, link_checkpoint: Callable[[str, str], None]) -> list[Patch]:
+    def _patches(self, link_checkpoint: Callable[..., None]) -> list[Patch]:
         run = self.run
         plugin = self._trainer.precision_plugin
         after_closure = plugin._after_closure
@@ -99,7 +103,7 @@ class Driver:
         return patches
 
     @contextmanager
-    def running(self, link_checkpoint: Callable[[str, str], None]) -> Iterator[None]:
+    def running(self, link_checkpoint: Callable[..., None]) -> Iterator[None]:
         """However it ends, the module is left with the consensus, and no request or thread is left."""
         run = self.run
         with ExitStack() as stack:
@@ -160,18 +164,19 @@ class Driver:
             self._agree_on_plateaus()
         progress.is_last_batch = is_last
         turns = run.begin_batch(row)
-        first = turns[0]
+        first = turns[0].shown
         progress.increment_ready()
         connector.on_batch_start(first.batch)
         self.batch_callbacks.call("on_train_batch_start", turns)
         progress.increment_started()
 
-        ends_step = is_last or (first.index + 1) % self._trainer.accumulate_grad_batches == 0
+        ends_step = is_last or (turns[0].index + 1) % self._trainer.accumulate_grad_batches == 0
         try:
             with (
                 self.profile("run_training_batch"),
                 self._calls.counting(ends_step, self._pace.counts_one_update),
                 self.logs.recording(self._pace.logs_everywhere),
+                self._noting_collectives() if self._looks_for_collectives else nullcontext(),
             ):
                 yield turns, ends_step
         except EndEpoch:
@@ -190,6 +195,17 @@ class Driver:
         connector.on_batch_end()
         progress.increment_completed()
         connector.update_train_step_metrics()
+
+    def _noting_collectives(self) -> AbstractContextManager[None]:
+        """In the first batch. A step that waits for the other processes can't be sat out by any."""
+        run = self.run
+        self._looks_for_collectives = False
+        run.feed.fills_rows = not self._calls.automatic and run.rows.layout.group_size > 1
+
+        def note() -> None:
+            run.feed.fills_rows |= run.turns.current is not None
+
+        return noting_collectives(note, run.transport)
 
     def after_batch(self) -> None:
         """Validation and plateau schedulers. A checkpoint may have been saved before or between them."""

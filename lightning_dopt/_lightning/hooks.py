@@ -37,15 +37,22 @@ def ignores_weights(hook: Hook) -> Hook:
     return hook
 
 
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether it has ``hook`` in a form that is not one of Lightning's harmless ones."""
+    method = getattr(owner, hook, None)
+    function = getattr(method, "__func__", method)
+    return bool(method) and not any(function is getattr(kind, hook, None) for kind in _BLIND)
+
+
+def is_lightnings(owner: Any, hook: str) -> bool:
+    function = getattr(getattr(owner, hook), "__func__", None)
+    return any(function is getattr(getattr(callbacks, name), hook, False) for name in callbacks.__all__)
+
+
 def defines(owner: Any, *hooks: str) -> bool:
     """Whether a module, data module or callback has any of ``hooks`` in a form that could look at weights."""
-    for hook in hooks:
-        method = getattr(owner, hook, None)
-        function = getattr(method, "__func__", method)
-        is_stock = any(function is getattr(kind, hook, None) for kind in _BLIND)
-        if method and not is_stock and getattr(function, "ignores_weights", None) is not True:
-            return True
-    return False
+    own = (getattr(owner, hook) for hook in hooks if overrides(owner, hook))
+    return any(getattr(method, "ignores_weights", None) is not True for method in own)
 
 
 def callbacks_of(trainer: pl.Trainer) -> list[Any]:

@@ -8,12 +8,8 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.data.feed import Feed, Loaders
+from lightning_dopt._engine.data.feed import Loaders
 from lightning_dopt._engine.data.sources import Source
-from lightning_dopt._engine.data.streams import StreamSource
-from lightning_dopt._engine.position import Position
-from lightning_dopt._lightning import hooks
 
 
 class WorkerLoader:
@@ -42,7 +38,7 @@ class WorkerLoader:
             yield from self.source.loader
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("source", "state_dict", "load_state_dict"):
+        if name.startswith("_") or name == "source":
             raise AttributeError(name)
         return getattr(self.source.loader, name)
 
@@ -87,19 +83,3 @@ def loaders_of(trainer: pl.Trainer) -> Loaders:
         batch_limit=limit if isinstance(limit, int) else None,
         outlasts_run=isinstance(limit, int) and 0 <= trainer.max_steps * trainer.accumulate_grad_batches <= limit,
     )
-
-
-def restore_data(trainer: pl.Trainer, feed: Feed, state: dict[str, Any], at: Position, transport: Transport) -> None:
-    streams = any(isinstance(source, StreamSource) for source in feed.sources) and not any(
-        map(any, state.get("streams", ()))
-    )
-    if streams and hooks.defines(getattr(trainer, "datamodule", None), "load_state_dict") and at.batch and not at.last:
-        transport.warn(
-            f"To resume in mid-epoch, the training stream is read from its start and {at.batch} steps are skipped. If"
-            " the DataModule restores the stream's position too, that data is lost: have it restore the position at"
-            " the start of the epoch."
-        )
-    every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-    if not every or trainer.current_epoch - state["loaded_in"] < every:
-        trainer.fit_loop._last_train_dl_reload_epoch = state["loaded_in"]
-        feed.load_state_dict(state, 0 if at.last else at.batch)

@@ -1,6 +1,7 @@
 """Lightning's fit loop, driving a run. A Trainer's own loop is given this class."""
 
 from contextlib import closing
+from typing import Any
 
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loops import _FitLoop
@@ -8,6 +9,7 @@ from lightning.pytorch.loops.fit_loop import RestartStage
 from typing_extensions import override
 
 from lightning_dopt._lightning import hooks
+from lightning_dopt._lightning.counters import in_epoch
 from lightning_dopt._lightning.driver import Driver
 from lightning_dopt._lightning.parts import parts_of
 from lightning_dopt._lightning.session import not_dealt_yet
@@ -31,7 +33,7 @@ class FitLoop(_FitLoop):
                 position = driver.run.position
                 if position.stage == "closed":
                     # The checkpoint was saved before the plateau schedulers of its epoch.
-                    with patched((self.epoch_progress.current, "completed", position.epoch)), driver.monitoring():
+                    with in_epoch(self.trainer, position.epoch), driver.monitoring():
                         self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
                     driver.run.next_epoch()
                 super().run()
@@ -61,6 +63,13 @@ class FitLoop(_FitLoop):
         with self._driver.showing("on_train_start"):
             super().on_run_start()
         self._driver.run.finish_start()
+        self._driver.data.apply()
+
+    @override
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        """The run saves its loaders' places itself."""
+        with patched((self, "_combined_loader", None)):
+            return super().on_save_checkpoint()
 
     @override
     def on_advance_start(self) -> None:
@@ -74,7 +83,7 @@ class FitLoop(_FitLoop):
             if trainer.progress_bar_callback is not None:
                 trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
             return
-        with self._driver.showing("on_train_epoch_start"):
+        with self._driver.showing("on_train_epoch_start"), self._driver.data.epoch_start.watching():
             super().on_advance_start()
         position.stage = "ready"
 
@@ -84,7 +93,7 @@ class FitLoop(_FitLoop):
         driver = self._driver
         run = driver.run
         position = run.position
-        with driver.profile("run_training_epoch"):
+        with driver.profile("run_training_epoch"), driver.data.length_of_epoch():
             if position.batch == 0:
                 self.epoch_loop.reset()
             driver.after_batch()

@@ -1,19 +1,18 @@
 """What ``world_size`` and ``global_rank`` mean to a module: workers where it trains, processes where it splits data."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.plans import length_of
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.calls import watching_calls
+from lightning_dopt._lightning.collectives import noting_collectives
 from lightning_dopt._lightning.rank_uses import RankUses, sums_and_size_in
 from lightning_dopt._patching import patched
 from lightning_dopt._seeds import rewinder
@@ -140,16 +139,9 @@ class Ranks:
 
     def watch_sums(self, transport: Transport) -> None:
         """From now on, notice the module's own calls of ``torch.distributed.all_reduce``."""
-        all_reduce = dist.all_reduce
-        thread = threading.get_ident()
-
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread and not transport.is_calling:
-                self.note_gathering("all_reduce")
-            return all_reduce(*args, **kwargs)
-
         if 1 < self._processes != self._workers():
-            self._stack.enter_context(patched((dist, "all_reduce", noting)))
+            note = partial(self.note_gathering, "all_reduce")
+            self._stack.enter_context(noting_collectives(note, transport, ["all_reduce"]))
 
     # Data
 

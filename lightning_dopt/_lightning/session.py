@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_dopt._describing import arguments_of, call_of, plain_of
 from lightning_dopt._engine import preflight
 from lightning_dopt._engine.checkpoint import saving
+from lightning_dopt._engine.checkpoint.beside import new_stamp
 from lightning_dopt._engine.checkpoint.resume import Resume
 from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.comm.layout import Layout
@@ -124,8 +125,11 @@ class Session:
             preflight.agree(transport, facts | {"the step of the checkpoint": step})
         global_seed = os.environ.get("PL_GLOBAL_SEED")
         seed = saved.get("seed", int(global_seed or torch.initial_seed())) if rule.seed is None else rule.seed
-        seed, sampler_seed = transport.from_first((seed, saved.get("sampler_seed", int(global_seed or 0))))
-        self.setting = Setting(modes, layout, transport, Rendezvous(transport), seed, sampler_seed)
+        sampler_seed = saved.get("sampler_seed", int(global_seed or 0))
+        name = (resume and resume.run) or new_stamp()
+        seed, sampler_seed, name = transport.from_first((seed, sampler_seed, name))
+        self.setting = Setting(modes, layout, transport, Rendezvous(transport), seed, sampler_seed, name)
+        self._checkpointer.names.run = name
         assert self.ranks is not None
         self.ranks.end_setup()
         self.ranks.watch_sums(transport)
@@ -293,7 +297,7 @@ class Session:
         has_begun = False
         try:
             with driver.running(checkpointer.link):
-                self._start(driver.run, resume, saved)
+                self._start(driver, resume, saved)
                 del resume, saved
                 has_begun = True
                 checkpointer.restoring = False
@@ -304,9 +308,12 @@ class Session:
             if not is_trial:
                 warn_if_never_exchanged(driver.run)
         finally:
-            self._release(driver.run, has_begun)
+            self._release(driver, has_begun)
 
-    def _start(self, run: Run, resume: Resume | None, for_workers: dict[str, Any] | None) -> None:
+    def _start(self, driver: Driver, resume: Resume | None, for_workers: dict[str, Any] | None) -> None:
+        run = driver.run
+        if resume is not None and resume.saved is not None:
+            driver.data.load_state_dict(resume.saved["data"])
         before = set(vars(self._rule))
         try:
             self._equip(run)
@@ -320,12 +327,13 @@ class Session:
             saving.restore_edits(run, for_workers)
         saving.begin_companions(run, resume.of_companions(run.companions, run.transport) if resume else {})
 
-    def _release(self, run: Run, has_begun: bool) -> None:
+    def _release(self, driver: Driver, has_begun: bool) -> None:
         """Keep only what a later ``save_checkpoint`` needs, on the host."""
         checkpointer = self._checkpointer
+        run = driver.run
         try:
             if has_begun and run.view.display is not None:
-                checkpointer.saved = add_loop_state(self._trainer, saving.keep(run))
+                checkpointer.saved = add_loop_state(self._trainer, driver.data, saving.keep(run))
         finally:
             for name in self.made_in_start:
                 vars(self._rule).pop(name, None)

@@ -1,6 +1,7 @@
 """Keeping Lightning's own callbacks right when processes log different values and hold different weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -82,19 +83,11 @@ def _counting_all_workers(run: Run, monitor: Any) -> list[Patch]:
     return [(monitor, "on_train_batch_end", on_train_batch_end)]
 
 
-def _linking_everywhere(link: Callable[..., None], link_here: Callable[[str, str], None]) -> Callable[..., None]:
-    def linked(trainer: pl.Trainer, target: str, name: str) -> None:
-        link(trainer, target, name)
-        link_here(target, name)
-
-    return linked
-
-
 def _warn(what: str, way_out: str) -> None:
     rank_zero_warn(f"{what} at every step. That costs time, and ties all processes together. {way_out}")
 
 
-def patches(trainer: pl.Trainer, run: Run, link_checkpoint: Callable[[str, str], None]) -> list[Patch]:
+def patches(trainer: pl.Trainer, run: Run, link_checkpoint: Callable[..., None]) -> list[Patch]:
     changes: list[Patch] = []
     agreed: list[tuple[Any, str]] = [(trainer.fit_loop.epoch_loop, "_get_monitor_value")]
     for callback in hooks.callbacks_of(trainer):
@@ -102,9 +95,7 @@ def patches(trainer: pl.Trainer, run: Run, link_checkpoint: Callable[[str, str],
             changes.append((callback, "on_train_batch_end", _averaging_the_consensus(run, callback)))
         elif isinstance(callback, ModelCheckpoint):
             agreed.append((callback, "_monitor_candidates"))
-            changes.append(
-                (callback, "_link_checkpoint", _linking_everywhere(callback._link_checkpoint, link_checkpoint))
-            )
+            changes.append((callback, "_link_checkpoint", partial(link_checkpoint, callback._link_checkpoint)))
         elif isinstance(callback, ThroughputMonitor):
             changes += _counting_all_workers(run, callback)
         elif isinstance(callback, EarlyStopping):
@@ -144,8 +135,3 @@ def warn_of_costs(trainer: pl.Trainer, run: Run) -> None:
             _warn("Saving by `train_time_interval` needs agreement", "Use `every_n_train_steps`.")
     if getattr(trainer, "_val_check_time_interval", None) is not None:
         _warn("Validating by time needs agreement", "Give `val_check_interval` in batches.")
-    if run.feed.needs_agreement:
-        way_out = (
-            "Give it a `__len__`, or if it is endless, set `limit_train_batches` to all the batches of `max_steps`."
-        )
-        _warn("A training loader with no length (unsized) needs agreement on its end", way_out)

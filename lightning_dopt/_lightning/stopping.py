@@ -1,5 +1,6 @@
 """Stopping all processes at one step boundary, whichever of them asks."""
 
+import os
 from contextlib import suppress
 from enum import IntEnum
 from types import FrameType
@@ -13,6 +14,8 @@ from typing_extensions import override
 from lightning_dopt._engine.comm.agreement import Rendezvous, StopVote
 from lightning_dopt._lightning.checkpoint_io import finish_writing
 from lightning_dopt._patching import patched
+
+_TRY_AGAIN = 75  # EX_TEMPFAIL
 
 
 class Reason(IntEnum):
@@ -70,6 +73,7 @@ class Signals(_SignalConnector):
 class Stopper:
     def __init__(self, trainer: pl.Trainer, rendezvous: Rendezvous) -> None:
         self._trainer = trainer
+        self._transport = rendezvous.transport
         self._vote = StopVote(rendezvous) if rendezvous.transport.size > 1 else None
         self.granted = Reason.NONE
         self.catching_up = False
@@ -96,7 +100,15 @@ class Stopper:
         if self.granted >= Reason.SIGTERM:
             signals.requeue_is_due = self.granted == Reason.REQUEUE
             signals.received_sigterm = True
-            raise SIGTERMException
+            raise SIGTERMException(_TRY_AGAIN) if self._goes_on_elsewhere(signals) else SIGTERMException
+
+    def _goes_on_elsewhere(self, signals: Signals) -> bool:
+        """Whether some hosts have had their notice and others not. torchrun restarts those only if they fail."""
+        if self.granted != Reason.SIGTERM or not int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+            return False
+        everyones = self._transport.from_all((self._trainer.node_rank, bool(signals.received)))
+        staying = {host for host, is_signalled in everyones if not is_signalled}
+        return 0 < len(staying) < len({host for host, _ in everyones})
 
     def is_done(self, by_lightning: bool) -> bool:
         return bool(self.granted) or (by_lightning and not self.catching_up)

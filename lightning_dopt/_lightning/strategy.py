@@ -13,7 +13,6 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.distributed import ReduceOp
@@ -24,6 +23,7 @@ from lightning_dopt._engine.comm.transport import PeerError, Transport
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.run import Run
 from lightning_dopt._flat import standalone
+from lightning_dopt._lightning import early
 from lightning_dopt._lightning.checkpoint_io import made_atomic
 from lightning_dopt._lightning.checkpointer import Checkpointer
 from lightning_dopt._lightning.connectors import CheckpointConnector, DataConnector
@@ -375,16 +375,4 @@ def _warn_if_communicators_take_turns() -> None:
         )
 
 
-_BY_CLASS = vars(_AcceleratorConnector)["is_distributed"]
-
-
-def _is_distributed(connector: _AcceleratorConnector) -> bool:
-    strategy = connector.strategy
-    return (
-        strategy.num_nodes * strategy.num_processes > 1 if isinstance(strategy, Adapter) else _BY_CLASS.fget(connector)
-    )
-
-
-# Lightning calls every DDPStrategy distributed, so its Tuner and Optuna's pruning refuse one device. The Tuner asks
-# before a strategy has met its Trainer, so the answer can only be changed here.
-_AcceleratorConnector.is_distributed = property(_is_distributed)  # type: ignore[method-assign, assignment]
+early.answer_for(Adapter)

@@ -14,7 +14,7 @@ from lightning_dopt._describing import call_of
 from lightning_dopt._engine.federated.rule import FederatedRule
 from lightning_dopt._engine.run import Run
 from lightning_dopt._lightning.strategy import Adapter
-from lightning_dopt.arguments import CountOrZero, Size, declared, one_of
+from lightning_dopt.arguments import CountOrZero, Flag, Size, declared, one_of
 from lightning_dopt.base.world import World
 from lightning_dopt.codecs import Compression
 from lightning_dopt.partitions import PartitionLike, _Given
@@ -48,6 +48,8 @@ class WorkerStrategy(Adapter, FederatedRule):
             many at a time.
         checkpoints: With ``"gathered"``, process 0 writes one file with all workers. With ``"local"``, each host writes
             its own workers, and no worker's state crosses the link.
+        allow_repeats: Go on where the place in the training data can't be kept, as when a stream that is split among
+            the processes resumes on another number of them. The stream then starts again.
         start_method: ``"popen"``, ``"spawn"``, ``"fork"`` or ``"forkserver"``. The default is popen, or fork in a
             notebook. One device needs none, and runs in the calling process.
         timeout: How long to wait for another process, as a ``timedelta`` or in seconds.
@@ -62,6 +64,7 @@ class WorkerStrategy(Adapter, FederatedRule):
     seed: CountOrZero | None = None
     vectorize: Annotated[bool | int, _vectorize] = False
     checkpoints: Annotated[str, one_of("gathered", "local")] = "gathered"
+    allow_repeats: Flag = False
 
     def __init__(
         self,

@@ -1,6 +1,8 @@
 """`checkpoints="local"`, hosts that come and go, and what looking and saving put on the link."""
 
+import itertools
 import os
+import pickle
 import shutil
 import signal
 import time
@@ -14,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
 
 import lightning_dopt as dopt
+from lightning_dopt._engine.comm import states
 from tests.cluster.calls import recording
 from tests.conformance.cases import CASES
 from tests.engine.toys import (
@@ -347,3 +350,121 @@ def test_an_edit_to_the_global_model_in_the_last_hook_reaches_the_result():
     expected = trained(Net(), dopt.LocalSGD(workers=2, period=3), max_steps=5, callbacks=[zero])
     assert_same(state, expected)
     assert state["head.bias"] == 0
+
+
+def run_on(hosts, steps, seed=0, resume=None, **saving):
+    """Process r keeps its files in the folder `hosts[r]`. Returns the weights, and the warnings."""
+
+    def run():
+        saver = ModelCheckpoint(hosts[rank()], "{step}", every_n_train_steps=2, **{"save_last": True} | saving)
+        strategy = dopt.LocalSGD(workers=4, period=2, seed=seed, checkpoints="local", timeout=20)
+        path = f"{hosts[rank()]}/last.ckpt" if resume == "named" else resume
+        with warnings_about("") as found:
+            module = Net(MOMENTUM)
+            data = torch.utils.data.DataLoader(samples(96, seed), 4)
+            fit(module, strategy, data, devices=len(hosts), max_steps=steps, resume=path, callbacks=[saver])
+        return state_of(module), " ".join(found)
+
+    return on_processes(len(hosts), run)[0]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("resume", ["last", "named"])
+@pytest.mark.parametrize("save_last", [True, "link"])
+@pytest.mark.parametrize("hosts", ["ax", "xa"])
+def test_another_runs_files_neither_replace_the_run_nor_are_written_over(hosts, save_last, resume):
+    run_on("x", 8, seed=1, save_last=save_last)
+    run_on("a", 4, save_last=save_last)
+    others = files_in("x")
+    _, said = run_on(hosts, 8, resume=resume, save_last=save_last)
+    assert "another run" in said and "x/last.ckpt" in said
+    state, _ = run_on(hosts, 12, resume=resume, save_last=save_last)
+    assert_same(state, run_on("c", 12)[0], 1e-9)
+    assert others.items() <= files_in("x").items()
+    assert_same(run_on("x", 14, resume="last")[0], run_on("d", 14)[0], 1e-9)
+
+
+def test_the_run_is_the_one_that_most_hosts_hold_though_another_was_saved_later():
+    run_on("ab", 4)
+    run_on("x", 8, seed=1)
+    assert_same(run_on("xab", 10, resume="last")[0], run_on("c", 10)[0], 1e-9)
+
+
+def test_a_fresh_run_keeps_what_one_host_has_and_replaces_what_the_user_names_on_all():
+    run_on("x", 8, seed=1)
+    others = files_in("x")
+    run_on("ax", 8)
+    assert others.items() <= files_in("x").items()
+    run_on("bc", 4, seed=1)
+    run_on("bc", 2, enable_version_counter=False)
+    assert [torch.load(f"{host}/last.ckpt")["global_step"] for host in "bc"] == [2, 2]
+
+
+def test_it_is_said_that_nothing_is_loaded_only_if_no_host_has_a_checkpoint():
+    assert "starts afresh" in run_on("ab", 4, resume="last")[1]
+    said = run_on("cb", 6, resume="last")[1]
+    assert "afresh" not in said and "will be loaded" not in said
+
+
+@pytest.mark.parametrize("call", ["replace", "remove", "rmdir", "fsync"])
+@pytest.mark.parametrize("nth", [1, 2, 3])
+def test_a_kill_at_any_call_of_a_save_leaves_a_run_that_goes_on_and_no_stray_folder(call, nth):
+    def run(is_killed):
+        original, calls = getattr(os, call), itertools.count(1)
+
+        def dying(*args, **kwargs):
+            return os._exit(9) if module.global_step >= 4 and next(calls) == nth else original(*args, **kwargs)
+
+        if is_killed:
+            setattr(os, call, dying)
+        saver = ModelCheckpoint("a", "{step}", every_n_train_steps=2 if is_killed else 5, save_last=True)
+        strategy = dopt.LocalSGD(workers=2, period=2, checkpoints="local")
+        return trained(module := Net(MOMENTUM), strategy, max_steps=10, resume="last", callbacks=[saver])
+
+    assert on_processes(1, partial(run, True), check=False) == [None]
+    expected = trained(Net(MOMENTUM), dopt.LocalSGD(workers=2, period=2), max_steps=10)
+    assert_same(on_processes(1, partial(run, False))[0], expected)
+    assert [each for each in Path("a").glob("*.workers") if not each.with_suffix("").exists()] == []
+
+
+def test_a_newcomer_is_not_sent_the_frozen_weights_that_it_has():
+    class Pretrained(Net):
+        def __init__(self, differs):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.rand(2**18) + differs, requires_grad=False)
+
+    def run(differs, hosts, resume):
+        sent = []
+        send = states.send
+        states.send = lambda transport, value, peer: (
+            sent.append(len(pickle.dumps(value))),
+            send(transport, value, peer),
+        )
+        strategy = dopt.LocalSGD(workers=2, period=2, checkpoints="local")
+        module, saver = Pretrained(differs), ModelCheckpoint(hosts[rank()], save_last=True)
+        fit(module, strategy, devices=len(hosts), max_steps=4, resume=resume, callbacks=[saver])
+        return sum(sent), module.table.sum().item()
+
+    [(_, table)] = on_processes(1, partial(run, 0, "a", None))
+    (same, first), (_, second) = on_processes(2, partial(run, 0, "ab", "last"))
+    (other, third), (_, fourth) = on_processes(2, partial(run, 1, "ac", "last"))
+    assert same < 2**17 < 2**21 < other and first == second == third == fourth == table
+
+
+def test_a_folder_is_synced_between_the_rename_and_the_removal_of_the_older_file(monkeypatch):
+    events = []
+
+    def noting(name, describe):
+        original = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *args: (events.append((name, describe(*args))), original(*args))[1])
+
+    noting("replace", lambda _, target: os.path.basename(target))
+    noting("remove", os.path.basename)
+    noting("fsync", lambda descriptor: os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}")))
+    saver = ModelCheckpoint("saves", "{step}", every_n_train_steps=2)
+    fit(Net(), dopt.LocalSGD(workers=2, period=2), max_steps=4, callbacks=[saver])
+    between = events[events.index(("replace", "step=4.ckpt")) : events.index(("remove", "step=2.ckpt"))]
+    assert ("fsync", "saves") in between

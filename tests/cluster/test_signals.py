@@ -1,15 +1,23 @@
 """SIGTERM, and the chaos script."""
 
 import multiprocessing
+import os
 import signal
+import time
+from datetime import timedelta
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_dopt as dopt
 from benchmarks.chaos import STRATEGIES, Classifier, play, train, wait_until
+from benchmarks.chaos import run as run_on
+from lightning_dopt._engine.comm import agreement
 from tests.cluster.runs import STEPS, assert_same, before_step, outcomes_of, saved, send_self, unbroken
+from tests.engine.toys import Net, fit
+from tests.support.processes import on_processes
 
 
 def stop_and_save(processes, strategy, *callbacks, model=None, steps=STEPS):
@@ -69,3 +77,41 @@ def test_sigterm_inside_a_step_takes_effect_at_its_end():
 def test_a_signal_at_a_random_moment_costs_only_a_restart(name, sent, seed):
     _, distance = play(name, sent, seed)
     assert distance < 1e-9
+
+
+def test_the_listener_for_a_stop_outlives_the_stores_longest_wait(monkeypatch):
+    monkeypatch.setattr(agreement, "_FOREVER", timedelta(seconds=0.05))
+    callbacks = before_step(2, 0, lambda _: time.sleep(0.3)), before_step(5, 1, send_self(signal.SIGTERM))
+    assert 5 <= stop_and_save(2, "local_sgd", *callbacks) < STEPS
+
+
+def test_the_keys_in_the_store_do_not_grow_with_the_saves():
+    def run(_):
+        counts = []
+
+        def count(trainer, *_):
+            trainer.save_checkpoint("now.ckpt")
+            trainer.strategy.barrier()
+            counts.append(torch.distributed.distributed_c10d._get_default_store().num_keys())
+            trainer.strategy.barrier()
+
+        train("gossip", max_steps=8, callbacks=[LambdaCallback(on_train_batch_end=count)])
+        return counts
+
+    counts = run_on(2, run)[0]
+    assert counts[-1] == counts[2]
+
+
+@pytest.mark.parametrize(
+    ("restarts", "victims", "status"), [("5", [1], 75), ("5", [0, 1], None), ("0", [1], None)], ids=str
+)
+def test_the_status_asks_torchrun_for_a_restart_only_if_some_hosts_stay(restarts, victims, status):
+    def run():
+        rank = os.environ["LOCAL_RANK"]
+        os.environ.update(TORCHELASTIC_MAX_RESTARTS=restarts, NODE_RANK=rank, LOCAL_RANK="0")
+        callbacks = [before_step(3, victim, send_self(signal.SIGTERM)) for victim in victims]
+        with pytest.raises(SIGTERMException) as stopped:
+            fit(Net(), dopt.AllReduceSGD(), num_nodes=2, callbacks=callbacks)
+        return stopped.value.code
+
+    assert on_processes(2, run) == [status, status]

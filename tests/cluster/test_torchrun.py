@@ -126,3 +126,20 @@ def test_the_middle_host_is_lost_and_a_new_one_with_an_empty_disk_joins():
     loss = float(re.search(r"Loss on the held-out text: (\S+)", log())[1])
     print(f"Final loss {loss:.3f}, and {unbroken:.3f} in the unbroken run")
     assert loss == pytest.approx(unbroken, rel=0.1)
+
+
+def test_after_a_notice_to_one_host_the_others_go_on_from_the_next_step_and_a_signal_to_all_ends_the_job():
+    commands = [f"{command} --steps 1000000" for command in documented("Losing a host")]
+    with launched(commands) as (_, agents, _):
+        await_that(lambda: starts(3) and Path("runs/elastic/last.ckpt").exists(), agents)
+        earlier = len(starts(2))
+        agents[2].terminate()
+        noticed = time.monotonic()
+        await_that(lambda: len(starts(2)) > earlier, agents[:2])
+        print(f"Training again {time.monotonic() - noticed:.1f} s after the notice, from step {starts(2)[-1]}")
+        for agent in agents[:2]:
+            agent.terminate()
+        wait_until(lambda: all(agent.poll() is not None for agent in agents), 60, every=0.05)
+        assert all(agent.poll() is not None for agent in agents)
+    stopped_at = int(re.findall(r"Stopped at step (\d+) on 3 processes", log())[-1])
+    assert starts(2)[earlier:] == [stopped_at]

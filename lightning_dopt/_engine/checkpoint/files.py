@@ -5,14 +5,17 @@ import os
 import sys
 import uuid
 import zipfile
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
+
+_UNFINISHED = "unfinished"
 
 
 def exists(path: str) -> bool:
@@ -50,10 +53,27 @@ def _lock(file: IO[bytes]) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def sync_folder(folder: str) -> None:
+    """Until then a power cut can undo a rename, and yet keep the removal of an older file that follows it."""
+    with suppress(OSError):  # not every system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        make_folder(parent := os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        sync_folder(parent)
+
+
 def write_atomically(content: dict[str, Any], path: str) -> None:
     """Lightning's own write goes through another file system, where a kill in mid-copy spoils the old file."""
     folder = os.path.dirname(path)
-    os.makedirs(folder, exist_ok=True)
+    make_folder(folder)
     partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "wb") as file:
@@ -63,9 +83,18 @@ def write_atomically(content: dict[str, Any], path: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
+        sync_folder(folder)
     finally:
         with suppress(FileNotFoundError):
             os.remove(partial)
+
+
+def link_atomically(target: str, name: str) -> None:
+    folder = os.path.dirname(name)
+    partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
+    os.symlink(os.path.relpath(target, folder), partial)
+    os.replace(partial, name)
+    sync_folder(folder)
 
 
 def write(content: dict[str, Any], path: str) -> None:
@@ -82,20 +111,52 @@ def clear_partial_files(beside: str) -> None:
     if (name := local_name(beside)) is None:
         return
     for partial in glob.glob(os.path.join(glob.escape(os.path.dirname(name)), f".{'[0-9a-f]' * 32}.partial")):
-        with suppress(OSError), open(partial, "r+b") as file:
-            try:
-                _lock(file)
-            except OSError as error:
-                if isinstance(error, BlockingIOError):
-                    continue
-            os.remove(partial)
+        if _is_abandoned(partial):
+            with suppress(OSError):
+                os.remove(partial)
+
+
+def _is_abandoned(path: str) -> bool:
+    try:
+        with open(path, "r+b") as file:
+            _lock(file)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | FileNotFoundError)
+    return True
+
+
+@contextmanager
+def unfinished(folder: str) -> Iterator[None]:
+    """Mark a folder that will be of no use if its checkpoint does not come to be. Emptying it removes the mark."""
+    if (name := local_name(folder)) is None:
+        yield
+        return
+    make_folder(name)
+    with open(os.path.join(name, _UNFINISHED), "ab") as mark:
+        with suppress(OSError):  # another process of this host may have the lock
+            _lock(mark)
+        yield
+
+
+def mark_unfinished(folder: str) -> None:
+    """If it exists."""
+    if (name := local_name(folder)) is not None:
+        with suppress(OSError):
+            Path(name, _UNFINISHED).touch()
+
+
+def abandoned_folders(beside: str, ending: str) -> Iterator[str]:
+    """Those whose names end so, which a killed job has left ``unfinished``."""
+    if (name := local_name(beside)) is not None:
+        pattern = os.path.join(glob.escape(os.path.dirname(name)), f"*{ending}", _UNFINISHED)
+        yield from map(os.path.dirname, filter(_is_abandoned, glob.glob(pattern)))
 
 
 def empty_folder(path: str, keeping: Collection[str] = ()) -> None:
     """And remove it, unless something is kept. Other processes may be doing the same."""
     system, name = fsspec.url_to_fs(path)
     with suppress(OSError):
-        for entry in system.ls(name, detail=False, refresh=True):
+        for entry in sorted(system.ls(name, detail=False, refresh=True), key=lambda each: each.endswith(_UNFINISHED)):
             with suppress(OSError):
                 if os.path.basename(entry) not in keeping:
                     system.rm(entry)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_dopt._engine.checkpoint import files
-from lightning_dopt._engine.checkpoint.migration import from_format_1
+from lightning_dopt._engine.checkpoint.migration import from_format_1, from_format_2
 from lightning_dopt._flat import standalone
 from lightning_dopt._plain import leaves
 
@@ -32,6 +32,15 @@ def outline(saved: dict[str, Any]) -> int:
 
 def sealed(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"outline": outline(saved)}
+
+
+def run_of(checkpoint: Mapping[str, Any]) -> str:
+    """The name of the run that saved it. Before format 3, only their rule and their seed tell runs apart."""
+    saved = checkpoint.get(KEY)
+    if not isinstance(saved, dict):
+        return ""
+    number = zlib.crc32(f"{saved.get('algorithm')} {saved.get('seed')}".encode())
+    return saved.get("run") or "".join(chr(ord("a") + int(digit, 16)) for digit in f"{number:08x}")
 
 
 def places_of(name: str, local: Mapping[str, Any], path: str) -> list[str]:
@@ -71,8 +80,9 @@ def ours(checkpoint: dict[str, Any], path: object) -> dict[str, Any] | None:
             f"The checkpoint {path} is damaged: some worker state is missing or has the wrong shape. To go on from its"
             f" consensus, delete its {KEY!r} key."
         )
-    # Format 3 only adds keys, which are read if they are there.
-    return from_format_1(saved) if version == 1 else saved
+    if version == 1:
+        saved = from_format_1(saved)
+    return from_format_2(saved) if version in (1, 2) else saved
 
 
 def read(path: str, weights_only: bool) -> dict[str, Any]:

@@ -8,7 +8,7 @@ replaced, and then the old ones go. So at any moment, any ``run.ckpt`` that exis
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning_dopt._engine.checkpoint import beside, files
@@ -20,7 +20,7 @@ from lightning_dopt._engine.workers.records import Record
 
 
 @contextmanager
-def _together(transport: Transport) -> Iterator[None]:
+def together(transport: Transport) -> Iterator[None]:
     """No process goes on before all have come through, and an error in one is an error in all."""
     try:
         yield
@@ -39,39 +39,33 @@ def save(checkpoint: dict[str, Any], path: str, transport: Transport, disk: Disk
     everyones = saved["worker_states"]
     contents = {f"{stamp[1]}-{rank}.pt": each for rank, each in enumerate(transport.from_all(sorted(everyones)))}
     names = list(contents)
-    with _together(transport):
-        disk.save(_format.sealed({"worker_states": everyones}), own := os.path.join(folder, names[transport.rank]))
-    leads = not any(files.exists(os.path.join(folder, name)) for name in names[: transport.rank])
+    own = os.path.join(folder, names[transport.rank])
     local = {"time": stamp[0], "folder": os.path.basename(folder), "files": contents}
-    with _together(transport):
-        if leads:
-            ours = _format.sealed(saved | {"worker_states": {}, "local": local})
-            beside.save(checkpoint | {_format.KEY: ours}, path, stamp[1], disk)
+    with ExitStack() as stack:
+        with together(transport):
+            if disk.is_plain:
+                stack.enter_context(files.unfinished(folder))
+            disk.save(_format.sealed({"worker_states": everyones}), own)
+        leads = not any(files.exists(os.path.join(folder, name)) for name in names[: transport.rank])
+        with together(transport):
+            if leads:
+                ours = _format.sealed(saved | {"worker_states": {}, "local": local})
+                beside.save(checkpoint | {_format.KEY: ours}, path, stamp[1], disk)
     if leads:
         files.empty_folder(folder, keeping=names)
     return own, leads
 
 
-def newest(path: str | None, transport: Transport, disk: Disk) -> tuple[dict[str, Any], str] | None:
-    """The furthest checkpoint that any process has, with its path there. The others get it over the link."""
-    own = None
-    with _together(transport), suppress(FileNotFoundError):
-        own = None if path is None else disk.load(path)
-    local = (own or {}).get(_format.KEY, {}).get("local", {})
-    reports = transport.from_all((own and (own.get("global_step", 0), local.get("time", 0)), path))
-    ages = [age for age, _ in reports]
-    if not any(ages):
-        if missing := next(filter(None, (each for _, each in reports)), None):
-            raise FileNotFoundError(f"No process has the checkpoint {path or missing}.")
-        return None
-    source = ages.index(max(filter(None, ages)))
-    for rank in (rank for rank, age in enumerate(ages) if age != ages[source]):
-        if transport.rank == source:
-            states.send(transport, own, rank)
-        elif transport.rank == rank:
-            own = states.receive(transport, source)
-    assert own is not None
-    return own, reports[source][1]
+def remove_workers(path: str) -> None:
+    files.empty_folder(path + _format.WORKERS)
+    beside.remove(path)
+
+
+def clear_abandoned(path: str) -> None:
+    """In its folder: the workers of checkpoints that a killed job did not come to write, or was removing."""
+    for folder in files.abandoned_folders(path, _format.WORKERS):
+        if not files.exists(checkpoint := folder.removesuffix(_format.WORKERS)):
+            remove_workers(checkpoint)
 
 
 class WorkerFiles:
@@ -82,7 +76,7 @@ class WorkerFiles:
         self._transport = transport
         self._disk = disk
         self._here = dict[str, str]()
-        with _together(transport):
+        with together(transport):
             for name in self._contents:
                 places = (place for path in paths for place in _format.places_of(name, local, path))
                 if found := next(filter(disk.has, dict.fromkeys(places)), None):
@@ -106,7 +100,7 @@ class WorkerFiles:
             lacking = [rank for rank, workers in enumerate(asked) if workers and rank not in holders]
             sends = bool(lacking) and holders[0] == transport.rank
             content = {}
-            with _together(transport):
+            with together(transport):
                 if name in self._here and (sends or asked[transport.rank]):
                     content = _format.records_in(self._disk.load(self._here[name]), self._here[name])
             if sends:

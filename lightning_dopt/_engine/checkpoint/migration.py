@@ -1,4 +1,4 @@
-"""Format 1 as format 2.
+"""Older formats as the next.
 
 Format 1 kept all of a rule's plain state under ``extra``, and had no general form for an exchange in flight. Rules are
 told apart by what they saved and not by their names, since users' subclasses saved the same. ``extra`` stays as it is,
@@ -6,6 +6,9 @@ for those subclasses' own keys.
 """
 
 from typing import Any
+
+from lightning_dopt._engine.comm.layout import Layout
+from lightning_dopt._engine.data.streams import NO_PLACE
 
 
 def from_format_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -60,3 +63,37 @@ def _delayed_round(new: dict[str, Any], leaders: list[dict[str, Any]], due: int)
     for state in (record["replica"]["state"] for record in leaders):
         state["sent"] = {name: model[name] - correction for name, correction in state["correction"].items()}
         state["change/sent_buffers"] = state["sent_buffers"]
+
+
+def from_format_2(old: dict[str, Any]) -> dict[str, Any]:
+    """The other keys that format 3 adds are read if they are there."""
+    data = old["data"]
+    streams = data.get("streams") or [[]]
+    places = []
+    for number, sampler in enumerate(data["samplers"]):
+        if data.get("streams") and sampler is None:
+            places.append([_stream_place(old, streams, rank, number) for rank in range(len(streams))])
+        else:
+            places.append([{}])
+    new = {
+        "places": places,
+        "workers": old["workers"],
+        "processes": len(data.get("streams", ())) or None,
+        "epoch_start": None,
+    }
+    return old | {"data": {key: value for key, value in data.items() if key != "streams"} | new}
+
+
+def _stream_place(old: dict[str, Any], streams: list[list[Any]], rank: int, number: int) -> dict[str, Any]:
+    """Format 2 counted rows, and each process read its own."""
+    saved = streams[rank][number]
+    position = old["position"]
+    width = len(Layout(old["workers"], len(streams)).workers_of(rank))
+    now = {"epoch": position["epoch"], "taken": position["batch"] * width}
+    if saved is None:
+        return NO_PLACE | {"now": now}
+    if not saved["ended"]:
+        taken = saved["rows"] * width
+        return NO_PLACE | {"now": now | {"taken": taken, "state": saved["state"], "state_at": taken}}
+    end = "exhausted" if saved["exhausted"] else "length"
+    return NO_PLACE | {"now": now, "before": now | {"taken": 0, "state": saved["state"], "state_at": 1, "end": end}}

@@ -49,6 +49,7 @@ class Resume:
     notes: list[str] = field(default_factory=list)
     """What the run does not get back, for one warning."""
     splits_anew: bool = False
+    run: str = ""
 
     @classmethod
     def read(
@@ -67,6 +68,7 @@ class Resume:
         entries = checkpoint.get("state_dict", {}).items()
         doubles = {name: value for name, value in entries if getattr(value, "dtype", None) == torch.float64}
         resume = cls(path, checkpoint.get("global_step", 0), saved, doubles, trusted, disk, places)
+        resume.run = _format.run_of(checkpoint)
         resume._check_classes(saved)
         _register(module, saved.get("late_buffers", ()) if saved else (), checkpoint.get("state_dict", {}))
         return resume

@@ -95,6 +95,7 @@ def capturing(run: Run) -> Iterator[Saved]:
     with torch.no_grad(), run.exchanges.saving() as in_flight:
         header = {
             "format": _format.FORMAT,
+            "run": run.setting.name,
             "algorithm": type(run.rule).__name__,
             "arguments": run.arguments,
             "declared": declared,
@@ -108,7 +109,6 @@ def capturing(run: Run) -> Iterator[Saved]:
             "exchanges": run.scopes.count,
             "traffic": run.ledger.state_dict(),
             "in_flight": in_flight,
-            "data": run.feed.state_dict(),
             "edits": edits,
             "attributes": codec.of_common(),
             "nested": run.module.nested.places(),

@@ -52,6 +52,8 @@ class Rendezvous:
                     noticed = True
                     warnings.warn(f"Still waiting for processes {missing} to call {purpose}.", stacklevel=2)
                 time.sleep(min(0.001 + waited / 10, 0.2))
+            if not missing:  # so all are done with the call before
+                self.store.delete_key(f"call/{self._calls - 1}/{transport.rank}")
         return [rank for rank in missing if rank != transport.rank]
 
     def post(self, topic: str, value: Any) -> None:
@@ -104,8 +106,19 @@ class Listener:
 
     def _listen(self, store: Any, on_wake: Callable[[Any], None]) -> None:
         with suppress(RuntimeError):  # a lost peer is reported by the next exchange
-            store.wait([f"{self._topic}/{self._transport.rank}"], _FOREVER)
+            while not self._is_woken(store):
+                pass
             on_wake(store)
+
+    def _is_woken(self, store: Any) -> bool:
+        began = time.monotonic()
+        try:
+            store.wait([f"{self._topic}/{self._transport.rank}"], _FOREVER)
+        except RuntimeError:
+            if time.monotonic() - began < _FOREVER.total_seconds() / 2:
+                raise
+            return False
+        return True
 
     def wake_all(self) -> None:
         for rank in self._transport.world:

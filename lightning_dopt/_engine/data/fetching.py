@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_dopt._engine.data.inspecting import without_iterator
 from lightning_dopt._seeds import seed_globals
 
 
@@ -68,9 +69,8 @@ class Fetcher:
         self._loader = copy.copy(loader)
         # A DataLoader forbids assigning these, and a subclass may have any constructor.
         fields: dict[str, Any] = {"sampler" if loader.batch_sampler is None else "batch_sampler": self._tickets}
-        fields.update(
-            dataset=_SeededDataset(loader.dataset), generator=torch.Generator(), in_order=True, _iterator=None
-        )
+        fields.update(dataset=_SeededDataset(loader.dataset), generator=torch.Generator(), in_order=True)
+        fields.update(without_iterator(loader))
         if in_process:
             fields.update(num_workers=0, persistent_workers=False, prefetch_factor=None, timeout=0)
         vars(self._loader).update(fields)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, cycle, islice
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 from typing_extensions import override
 
 from lightning_dopt._engine.comm.layout import Layout
+from lightning_dopt._engine.comm.transport import Transport
+from lightning_dopt._engine.module.contents import GENERATORS, contents_of
 from lightning_dopt._seeds import Stream, derive, numpy_generator, preserved, seed_globals
 
 Row = list[Any]
@@ -47,6 +49,15 @@ class Batching:
                 )
 
 
+@dataclass(frozen=True)
+class Rest:
+    """What is left of ``epoch``: at its ``step``, the first ``taken`` items of its order had been used."""
+
+    epoch: int
+    step: int
+    taken: int
+
+
 class Draws:
     """A user's sampler, whose epochs come out the same on every process and after a resume.
 
@@ -62,11 +73,19 @@ class Draws:
         self._drawn: list[list[Any]] = []
         self._chain = [each for each in (sampler, getattr(sampler, "sampler", None)) if each is not None]
         found = (value for each in self._chain for value in getattr(each, "__dict__", {}).values())
-        self._generators = [value for value in found if isinstance(value, torch.Generator)]
+        generators = [value for value in found if isinstance(value, GENERATORS)]
+        self._generators = [value for value in generators if isinstance(value, torch.Generator)]
         self._origins = [generator.get_state() for generator in self._generators]
+        others = (contents_of(value) for value in generators if not isinstance(value, torch.Generator))
+        self._others = [contents for contents in others if contents is not None]
+        """NumPy's and Python's generators, with their first states."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first_epoch": self._first, "generators": self._origins}
+        return {
+            "first_epoch": self._first,
+            "generators": self._origins,
+            "others": [each.value for each in self._others],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._first = self._next = state["first_epoch"]
@@ -74,6 +93,14 @@ class Draws:
             self._origins = state["generators"]
             for generator, origin in zip(self._generators, self._origins, strict=True):
                 generator.set_state(origin)
+        for contents, origin in zip(self._others, state.get("others", ()), strict=False):
+            contents.value = origin
+            contents.restore()
+
+    def agree(self, transport: Transport) -> None:
+        """Take the generators of process 0, which a launch without a common seed leaves different."""
+        if self._generators or self._others:
+            self.load_state_dict(transport.from_first(self.state_dict()))
 
     def _set_epoch(self, epoch: int) -> None:
         for each in self._chain:
@@ -104,13 +131,11 @@ class Draws:
         return seeded(self.sampler, derive(self._seed, Stream.SAMPLER, epoch))
 
 
-def seeded(items: Iterable[Any], seed: int, first: int = 0) -> Iterator[Any]:
-    """``items``, each made under a seed of its own. ``first`` is the number of those that came before them."""
+def seeded(items: Iterable[Any], seed: int) -> Iterator[Any]:
+    """``items``, each made under a seed of its own."""
     seed_globals(seed)
     iterator = iter(items)
-    if first:
-        seed_globals(derive(seed, first - 1))
-    for position in count(first):
+    for position in count():
         try:
             yield next(iterator)
         except StopIteration:
@@ -123,6 +148,17 @@ class Plan(ABC):
     sizes: Sequence[int] = ()
     """The samples per worker, where they are known."""
     draws: Draws | None = None
+    stride: int | None = None
+    """The items of the epoch's order that a step of all workers uses, if they all go through one order."""
+    rest: Rest | None = None
+    """Of an epoch that was begun with another stride."""
+
+    def steps_for_rest(self) -> int | None:
+        """Those of the epoch of ``rest``."""
+        return self.steps
+
+    def _rest_of(self, epoch: int) -> Rest:
+        return self.rest if self.rest is not None and self.rest.epoch == epoch else Rest(epoch, 0, 0)
 
     @abstractmethod
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
@@ -146,20 +182,29 @@ class RankPlan(Plan):
         size = len(items)
         each = math.ceil(size / layout.workers)
         batching.check(each if worker < size else 0 for worker in range(layout.workers))
-        self.steps = batching.batches_in(each)
         self.sizes = [each]
         self.draws = draws
         self._items = items
         self._shuffle = shuffle
         self._seed = seed
         self._layout = layout
-        self._width = batching.size
+        self._size = size
+        self.rebatch(batching)
 
     @override
     def rebatch(self, batching: Batching) -> None:
         batching.check(self.sizes)
         self.steps = batching.batches_in(self.sizes[0])
-        self._width = batching.size
+        self.stride = batching.size * self._layout.workers
+        self._batching = batching
+
+    def _each_after(self, taken: int) -> int:
+        return math.ceil(max(0, self._size - taken) / self._layout.workers)
+
+    @override
+    def steps_for_rest(self) -> int:
+        assert self.rest is not None
+        return self.rest.step + self._batching.batches_in(self._each_after(self.rest.taken))
 
     @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
@@ -167,12 +212,20 @@ class RankPlan(Plan):
         # As under DDP, an epoch draws from the items as they are now, and keeps its length.
         order: Any = DistributedSampler(self._items, 1, 0, self._shuffle, self._seed)
         order.set_epoch(epoch)
-        table = np.resize(list(order), (self.sizes[0], self._layout.workers))[:, self._layout.local].T
+        indices = list(order)
         drawn = self.draws.epoch(epoch)[0] if self.draws else None
-        for step in count(start):
-            first = step % self.steps * self._width
-            row = table[:, first : first + self._width].tolist()
+        rest = self._rest_of(epoch)
+        rows = chain(self._pass(indices, rest.taken), chain.from_iterable(self._pass(indices, 0) for _ in count()))
+        for batches in islice(rows, start - rest.step, None):
+            row = batches.tolist()
             yield row if drawn is None else [[drawn[i % len(drawn)] for i in batch] for batch in row]
+
+    def _pass(self, indices: list[int], taken: int) -> Iterator[np.ndarray]:
+        """The last row is filled up from the first indices."""
+        each = self._each_after(taken)
+        width = self._batching.size
+        table = np.resize(np.roll(indices, -taken), (each, self._layout.workers))[:, self._layout.local].T
+        return (table[:, step * width : (step + 1) * width] for step in range(self._batching.batches_in(each)))
 
 
 class ShardPlan(Plan):
@@ -228,6 +281,7 @@ class DealtPlan(Plan):
         self.draws = draws
         self._workers = workers
         self._local = local
+        self.stride = workers
         batches = length_of(draws.sampler)
         self.steps = None if batches is None else math.ceil(batches / workers)
         if batches is not None and batches < workers:
@@ -239,19 +293,28 @@ class DealtPlan(Plan):
         self.steps = math.ceil(len(self.draws.sampler) / self._workers)
 
     @override
+    def steps_for_rest(self) -> int | None:
+        assert self.draws is not None and self.rest is not None
+        if self.steps is None:
+            return None
+        return self.rest.step + math.ceil(max(0, len(self.draws.sampler) - self.rest.taken) / self._workers)
+
+    @override
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
         assert self.draws is not None
+        rest = self._rest_of(epoch)
         if self.steps is None:
-            return dealt(self.draws.stream(epoch), self._workers, self._local, start)
-        batches = self.draws.epoch(epoch)[0]
-        return dealt(cycle(islice(cycle(batches), self.steps * self._workers)), self._workers, self._local, start)
+            batches = self.draws.stream(epoch)
+        else:
+            batches = cycle(islice(cycle(self.draws.epoch(epoch)[0]), self.steps * self._workers))
+        return dealt(islice(batches, rest.taken, None), self._workers, self._local, start - rest.step)
 
 
 def dealt(batches: Iterator[Any], workers: int, local: range, start: int) -> Iterator[Row]:
-    """Whole rounds of ``batches``, from round ``start`` on."""
+    """Rounds of ``batches``, from round ``start`` on. The last is filled up from its own first."""
     batches = islice(batches, start * workers, None)
-    while len(row := list(islice(batches, workers))) == workers:
-        yield row[local.start : local.stop]
+    while row := list(islice(batches, workers)):
+        yield list(islice(cycle(row), local.start, local.stop))
 
 
 class RedrawnPlan(Plan):

@@ -1,6 +1,5 @@
 """One training loader, turned into a batch for every local worker at every step."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -22,8 +22,9 @@ from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data import plans
 from lightning_dopt._engine.data.fetching import Fetcher, Ticket
-from lightning_dopt._engine.data.plans import Batching, Plan, Row, length_of
+from lightning_dopt._engine.data.plans import Batching, Plan, Rest, Row, length_of
 from lightning_dopt._engine.data.tensors import Tensors
+from lightning_dopt._engine.position import Position
 from lightning_dopt._seeds import Stream, derive, numpy_generator, seed_globals
 
 
@@ -37,6 +38,27 @@ class Context:
     """The seed and ``shuffle`` of the sampler that Lightning would inject under DDP."""
     shuffle: bool
     already_split: bool
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """Where a run goes on, and the layout that it had."""
+
+    epoch: int
+    step: int
+    """Those of that epoch that are done, or 0 if it has no more."""
+    workers: int
+    processes: int
+    allows_repeats: bool
+    may_be_restored: bool
+    """Whether the user's own code may have put the data back to its place."""
+
+    def accept_repeat(self, cause: str) -> None:
+        if not self.allows_repeats:
+            raise RuntimeError(
+                f"{cause} Resume with the layout and the loader of the saved run. Or pass `allow_repeats=True` to the"
+                " strategy, to accept that some samples are seen twice and others not at all."
+            )
 
 
 class Source(ABC):
@@ -62,22 +84,24 @@ class Source(ABC):
         """Before an epoch: take over what hooks have changed in the loader. Returns its steps, if they changed."""
         return None
 
-    def mark(self, ended: bool) -> None:  # noqa: B027 - a plan needs no state
-        """Note where the rows that were taken so far have left the loader. ``ended`` says that the epoch has."""
+    @abstractmethod
+    def steps_in(self, epoch: int) -> int | None:
+        """They differ from ``steps`` in an epoch that was begun on another layout."""
+
+    @abstractmethod
+    def place(self, position: Position, restarts: bool) -> dict[str, Any]:
+        """This process's, in tensors and plain values."""
+
+    @abstractmethod
+    def go_to(self, places: list[Any], at: Resumption) -> None:
+        """For all processes at once. ``places`` has each saved process's if the source was ``local``, or else one."""
 
     def close(self) -> None:  # noqa: B027 - most sources hold nothing
         pass
 
     def _agree_on_steps(self, steps: int | None) -> int | None:
         everyones = self.context.transport.from_all(steps)
-        if None in everyones:
-            return None
-        if len(set(everyones)) > 1 and self.context.layout.rank == 0:
-            warnings.warn(
-                f"The processes have data for {everyones} steps. Each epoch ends for all after {min(everyones)}.",
-                stacklevel=2,
-            )
-        return min(everyones)
+        return None if None in everyones else max(everyones)
 
 
 class IndexedSource(Source):
@@ -94,11 +118,15 @@ class IndexedSource(Source):
         self._steps_now: int | None = None
         self.steps = self._agree_on_steps(plan.steps) if local else plan.steps
         self.may_end_early = self.steps is None
+        if plan.draws is not None and not local:
+            plan.draws.agree(context.transport)
         self.fetcher = Fetcher(loader, (self.steps or 0) * len(context.layout.local))
 
     @override
     def rows(self, epoch: int, start: int, stop: int | None, done: int) -> Iterator[Row]:
         workers = self.context.layout.local
+        if self.local and self.plan.steps is not None and self.plan.steps < (self.steps or 0) and stop is not None:
+            stop = self.plan.steps if self.plan.steps < stop <= (self.steps or 0) else stop  # others have more
         indices = islice(self.plan.rows(epoch, start, done), None if stop is None else max(0, stop - start))
         if tensors := Tensors.of(self.loader):
             return (self._row_from(tensors, row, step) for step, row in enumerate(indices, done))
@@ -113,6 +141,57 @@ class IndexedSource(Source):
         # As after a loader's fetch, so that what callbacks draw next is the same after a resume.
         seed_globals(derive(self.context.seed, Stream.FETCH, step, self.context.layout.local[-1]))
         return tensors.row(row)
+
+    @override
+    def steps_in(self, epoch: int) -> int | None:
+        rest = self.plan.rest
+        return self.plan.steps_for_rest() if rest is not None and rest.epoch == epoch else self.steps
+
+    @override
+    def place(self, position: Position, restarts: bool) -> dict[str, Any]:
+        rest = self.plan.rest
+        is_current = rest is not None and rest.epoch == position.epoch
+        return {
+            "plan": type(self.plan).__name__,
+            "stride": self.plan.stride,
+            "rest": vars(rest) if is_current else None,
+        }
+
+    @override
+    def go_to(self, places: list[Any], at: Resumption) -> None:
+        plan = self.plan
+        layout = self.context.layout
+        place = places[0]
+        if not at.step or plan.stride is None:
+            return
+        if self.local:
+            self._require_same_split(at)
+            return
+        if place.get("plan") == "DealtPlan" != type(plan).__name__:
+            at.accept_repeat(
+                "The saved run was in mid-epoch, and its loader's batches were put together in another way."
+            )
+        if place.get("plan", type(plan).__name__) != type(plan).__name__:
+            return
+        stride = place.get("stride") or plan.stride // layout.workers * at.workers
+        rest = Rest(**place["rest"]) if place.get("rest") else Rest(at.epoch, 0, 0)
+        if stride != plan.stride:
+            rest = Rest(at.epoch, at.step, rest.taken + (at.step - rest.step) * stride)
+        plan.rest = rest if rest.step else None
+
+    def _require_same_split(self, at: Resumption) -> None:
+        """Ranks of a ``DistributedSampler`` that are equally far have used the start of its order, however many."""
+        layout = self.context.layout
+        if at.processes == layout.processes and at.workers == layout.workers:
+            return
+        samplers = self._sampler, getattr(self._sampler, "sampler", None)
+        is_by_sampler = any(isinstance(each, DistributedSampler) for each in samplers)
+        is_even = not (at.workers % at.processes or layout.workers % layout.processes)
+        if not (is_by_sampler and (is_even or at.workers != layout.workers)):
+            at.accept_repeat(
+                f"The training data is split among the processes, and the saved run was in mid-epoch with {at.workers}"
+                f" workers on {at.processes} processes, where this has {layout.workers} on {layout.processes}."
+            )
 
     @override
     def follow_loader(self) -> int | None:
@@ -181,13 +260,22 @@ def sampling_of(loader: DataLoader[Any]) -> tuple[Any, Batching | None]:
     batches: Any = loader.batch_sampler
     if batches is None:
         return loader.sampler, Batching(1, False)
-    if type(batches) is BatchSampler:
+    if type(batches) is BatchSampler or (isinstance(batches, BatchSampler) and _is_torchdatas(batches)):
         return batches.sampler, Batching(batches.batch_size, batches.drop_last)
     return batches, None
 
 
 def is_plain(sampler: Any) -> bool:
-    return isinstance(sampler, RandomSampler | SequentialSampler)
+    return is_shuffling(sampler) or isinstance(sampler, SequentialSampler)
+
+
+def is_shuffling(sampler: Any) -> bool:
+    return isinstance(sampler, RandomSampler) or (_is_torchdatas(sampler) and type(sampler).__name__ == "RandomSampler")
+
+
+def _is_torchdatas(sampler: Any) -> bool:
+    """A ``StatefulDataLoader`` has its own forms of torch's samplers."""
+    return type(sampler).__module__.startswith("torchdata.")
 
 
 def shard_plan(loader: Any, shards: Any, context: Context, reorder: bool = False) -> plans.ShardPlan:
@@ -203,5 +291,5 @@ def shard_plan(loader: Any, shards: Any, context: Context, reorder: bool = False
             f"`partition` and the loader's {type(sampler).__name__} would both choose the samples. Use a DataLoader"
             " with no sampler, or `partition=None` where the strategy allows it."
         )
-    shuffle = isinstance(sampler, RandomSampler)
+    shuffle = is_shuffling(sampler)
     return plans.ShardPlan(shards(loader.dataset), context.layout.local, batching, context.seed, shuffle, reorder)

@@ -2,17 +2,18 @@
 
 import copy
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_dopt._engine.loop import ModuleCalls
-from lightning_dopt._engine.module.optimizers import settings_of
+from lightning_dopt._engine.module.optimizers import copy_state, settings_of
 from lightning_dopt._engine.module.overlay import Values
 from lightning_dopt._engine.module.snapshot import Snapshot
 from lightning_dopt._engine.module.worker_module import WorkerModule
+from lightning_dopt._patching import patched
 from lightning_dopt._plain import on_host
 
 
@@ -39,8 +40,8 @@ def _containers_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
 
 
 @contextmanager
-def _keeping_containers(root: nn.Module) -> Iterator[None]:
-    values = (value for layer in root.modules() for value in vars(layer).values())
+def _keeping_containers(spaces: Iterable[Mapping[str, Any]]) -> Iterator[None]:
+    values = (value for space in spaces for value in space.values())
     contents = [(container, copy.copy(container)) for container in _containers_in(values)]
     try:
         yield
@@ -54,6 +55,33 @@ def _keeping_containers(root: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def keeping_attributes(owners: Sequence[Any]) -> Iterator[None]:
+    """Undo what is done in here to the attributes of plain objects, and to the containers and tensors among them."""
+    spaces = [owner.__dict__ for owner in owners]
+    snapshot = Snapshot(nn.Module(), spaces, spaces)
+    with _keeping_containers(spaces):
+        try:
+            yield
+        finally:
+            snapshot.restore()
+
+
+@contextmanager
+def without_any_effect(calls: ModuleCalls, module: WorkerModule) -> Iterator[None]:
+    """As :func:`without_side_effects`, and the weights, the lists and the optimizers' state are put back too."""
+    weights = on_host(module.parameters)
+    places = {name: (each.data, each.requires_grad) for name, each in module.parameters.items()}
+    states = [(each, "state", copy_state(each.state)) for each in module.optimizers.all if "state" in vars(each)]
+    containers = _keeping_containers(map(vars, module.root.modules()))
+    with patched(*states), keeping_settings(module), without_side_effects(calls, module), containers:
+        yield
+    for name, parameter in module.parameters.items():
+        data, requires_grad = places[name]
+        parameter.data = data.copy_(weights[name])
+        parameter.requires_grad_(requires_grad)
+
+
+@contextmanager
 def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], attributes: Values) -> Iterator[None]:
     """The consensus that is showing takes one worker's values for a while. What is done in here leaves no trace."""
     shown = module.parameters | module.buffers.named
@@ -64,7 +92,7 @@ def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], att
     try:
         for name in names:
             shown[name].data.copy_(entries[name])
-        with _keeping_containers(module.root):
+        with _keeping_containers(map(vars, module.root.modules())):
             yield
     finally:
         snapshot.restore()
@@ -83,7 +111,7 @@ def keeping_metrics(module: WorkerModule) -> Iterator[list[str]]:
     try:
         with ExitStack() as stack:
             for metric in metrics:
-                stack.enter_context(_keeping_containers(metric))
+                stack.enter_context(_keeping_containers(map(vars, metric.modules())))
             yield updated
     finally:
         updated += [type(m).__name__ for m, count in zip(metrics, counts, strict=True) if m.update_count != count]

@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -23,7 +24,6 @@ from tests.engine.toys import (
     loader,
     samples,
     trained,
-    warnings_about,
 )
 from tests.support.processes import on_processes
 
@@ -224,18 +224,25 @@ def test_a_stream_resumes_where_it_stopped():
     assert_same(run(resume="6.ckpt"), unbroken)
 
 
-def test_streams_of_3_and_5_batches_end_the_epoch_after_3_with_a_warning():
+def test_streams_of_3_and_5_batches_are_all_trained_on_with_validation_and_checkpoints():
     def run():
-        stream = DataLoader(Stream(4 * (3, 5)[int(os.environ["LOCAL_RANK"])]), 4)
+        rank = int(os.environ["LOCAL_RANK"])
         options = {"callbacks": [ModelCheckpoint(".", "{step}", save_top_k=-1)], "enable_checkpointing": True}
-        with warnings_about("epoch") as found:
-            trainer = fit(Scored(), DecentralizedSGD(), stream, loader(8), devices=2, max_epochs=2, **options)
-        return trainer.global_step, trainer.callback_metrics["val_loss"].item(), found
+        stream = DataLoader(Stream(4 * (3, 5)[rank], seed=rank), 4)
+        trainer = fit(Scored(), DecentralizedSGD(), stream, loader(8), devices=2, max_epochs=2, **options)
+        return trainer.global_step, trainer.callback_metrics["val_loss"].item()
 
     first, second = on_processes(2, run)
-    assert first[:2] == second[:2] and first[0] == 6
-    assert any("3" in message for message in first[2] + second[2])
-    assert sorted(os.listdir()) == ["step=3.ckpt", "step=6.ckpt"]
+    assert first == second and first[0] == 10
+    assert sorted(os.listdir()) == ["step=10.ckpt", "step=5.ckpt"]
+
+
+def test_streams_that_begin_alike_and_end_apart_are_refused():
+    def run():
+        stream = DataLoader(Stream(4 * (4, 8)[int(os.environ["LOCAL_RANK"])]), 4)
+        fit(Net(), DecentralizedSGD(), stream, devices=2)
+
+    assert all("end at different places" in each.message for each in on_processes(2, run, check=False))
 
 
 @pytest.mark.parametrize(
@@ -251,3 +258,34 @@ def test_streams_of_3_and_5_batches_end_the_epoch_after_3_with_a_warning():
 def test_a_worker_without_a_batch_is_refused_by_name(partition, options, worker):
     with pytest.raises(ValueError, match=f"(?i)worker {worker}"):
         fit(Net(), DecentralizedSGD(workers=3, partition=partition), loader(**options))
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_a_samplers_own_generator_is_process_0s_on_all(library):
+    class Drawing(data.Sampler):
+        def __init__(self, seed):
+            self.generator = torch.Generator().manual_seed(seed) if library == "torch" else np.random.default_rng(seed)
+
+        def __len__(self):
+            return 24
+
+        def __iter__(self):
+            if library == "torch":
+                return iter(torch.randperm(24, generator=self.generator).tolist())
+            return iter(self.generator.permutation(24).tolist())
+
+    def run(**options):
+        numbers = DataLoader(range(24), 3, sampler=Drawing(int(os.environ.get("LOCAL_RANK", 0))))
+        return batches_of(DecentralizedSGD(workers=2), numbers, **options)
+
+    first, second = on_processes(2, lambda: run(devices=2))
+    assert first | second == run()
+
+
+def test_the_batches_of_a_process_that_has_more_of_its_own_are_trained_on():
+    def run():
+        numbers = DataLoader([range(6), range(10, 20)][int(os.environ["LOCAL_RANK"])], 2)
+        return batches_of(DecentralizedSGD(), numbers, devices=2, use_distributed_sampler=False, max_epochs=1)
+
+    first, second = on_processes(2, run)
+    assert (sum(first[0][0], []), sum(second[1][0], [])) == (list(range(6)), list(range(10, 20)))

@@ -3,16 +3,28 @@
 from functools import partial
 from itertools import count
 
+import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_dopt as dopt
 from tests.cluster.calls import recording
-from tests.engine.toys import Net, SaveAfterBatches, assert_same, fit, samples, trained, warnings_about
+from tests.conformance.cases import CASES
+from tests.engine.toys import (
+    MOMENTUM,
+    Net,
+    SaveAfterBatches,
+    Stream,
+    assert_same,
+    fit,
+    samples,
+    trained,
+    warnings_about,
+)
 from tests.support.processes import on_processes
 
 INPUTS, TARGETS = samples(4).tensors
@@ -98,10 +110,11 @@ def test_a_stream_resumes_from_its_state_at_any_step_without_reading_anything_tw
     at_epoch_end = ModelCheckpoint(".", "epoch{epoch}", save_top_k=-1, auto_insert_metric_name=False)
     unbroken = seen(new_loader, callbacks=[SaveAfterBatches(1, 3, 4, 6), at_epoch_end])
     numbers = [step[0][0] for step in unbroken]
-    assert numbers in (list(range(20)), [*range(8), *range(8), *range(4)])
-    for name, step in {"1": 1, "3": 3, "4": 4, "epoch0": 4, "6": 6}.items():
-        assert seen(new_loader, resume=f"{name}.ckpt") == unbroken[2 * step :], name
-        assert READ[0] == numbers[2 * step] or (READ[:2], step) == ([8, 0], 4)
+    assert numbers in (list(range(20)), [*range(9), *range(9)])
+    epoch = numbers.index(0, 1) if numbers.count(0) > 1 else 8
+    for name, done in {"1": 2, "3": 6, "4": 8, "epoch0": epoch, "6": epoch + 2 * (6 - (epoch + 1) // 2)}.items():
+        assert seen(new_loader, resume=f"{name}.ckpt") == unbroken[done:], name
+        assert READ[0] == numbers[done]
 
 
 def test_a_loaders_processes_resume_too():
@@ -144,17 +157,17 @@ class Endless(Tape):
             )
 
 
-def test_each_process_takes_up_its_own_state_and_on_another_count_a_warning_says_where_they_restart():
+def test_each_process_takes_up_its_own_state_and_on_another_count_it_is_refused():
     numbers = partial(seen, Endless, devices=2, max_steps=6)
     unbroken = on_processes(2, lambda: numbers(callbacks=[SaveAfterBatches(3)]))
     assert on_processes(2, lambda: numbers(resume="3.ckpt")) == [each[3:] for each in unbroken]
-    with pytest.warns(UserWarning, match="2 processes, not 1.*from its beginning"):
-        assert [step[0][0] for step in numbers(devices=1, resume="3.ckpt")] == list(range(6))
+    with pytest.raises(RuntimeError, match="were 2 and there are now 1.*allow_repeats"):
+        numbers(devices=1, resume="3.ckpt")
 
 
-def test_a_loader_that_cannot_take_the_saved_state_is_warned_of():
+def test_a_loader_that_cannot_take_the_saved_state_is_refused():
     seen(Tape, callbacks=[SaveAfterBatches(1)])
-    with pytest.warns(UserWarning, match="no `load_state_dict`"):
+    with pytest.raises(RuntimeError, match="no `load_state_dict`"):
         seen(lambda: (item(number) for number in range(8)), max_steps=4, resume="1.ckpt")
 
 
@@ -179,3 +192,113 @@ def test_an_endless_stream_needs_no_collective_between_exchanges_if_its_epoch_ou
         return launches[-1] == launches[0], not found
 
     assert on_processes(2, run)[0] == (quiet, quiet)
+
+
+def test_an_endless_stream_that_nobody_has_split_needs_no_collective_between_exchanges():
+    def run():
+        launches = []
+
+        class Counting(Noting):
+            def on_train_batch_start(self, batch, batch_idx):
+                launches.append(len(record.launches))
+
+        with recording() as record:
+            stream = (item(number) for number in count())
+            fit(module := Counting(), dopt.LocalSGD(period=50), stream, devices=2, max_steps=9, limit_train_batches=9)
+        return launches[-1] - launches[0], [step[0][0] for step in module.seen]
+
+    assert on_processes(2, run) == [(0, list(range(0, 18, 2))), (0, list(range(1, 18, 2)))]
+
+
+def own_batches(counts):
+    rank = torch.distributed.get_rank()
+    return [item(100 * rank + number) for number in range(counts[rank])]
+
+
+class Own(IterableDataset):
+    def __init__(self, counts):
+        self.counts = counts
+
+    def __iter__(self):
+        return iter(own_batches(self.counts))
+
+
+def test_a_split_stream_that_was_promised_to_be_endless_is_refused_when_it_ends_unless_it_may_repeat():
+    def run(allow_repeats):
+        strategy = dopt.LocalSGD(period=2, allow_repeats=allow_repeats, timeout=10)
+        fit(module := Noting(), strategy, Own([3, 9]), devices=2, max_steps=5, limit_train_batches=5)
+        return [step[0][0] for step in module.seen]
+
+    assert "has ended" in on_processes(2, partial(run, False), check=False)[0].message
+    assert on_processes(2, partial(run, True)) == [[0, 1, 2, 0, 1], [100, 101, 102, 103, 104]]
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_process_that_runs_out_sits_steps_out_unless_the_others_steps_wait_for_it(gathers):
+    class Gathering(Noting):
+        def training_step(self, batch, batch_idx):
+            if gathers:
+                torch.distributed.all_reduce(torch.ones(1))
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert outputs["loss"].isfinite() and len(batch) == 4
+
+    def run():
+        reader = LambdaCallback(on_train_batch_end=lambda *args: args[2]["loss"] + args[3][2])
+        fit(module := Gathering(), dopt.AllReduceSGD(timeout=10), Own([2, 4]), devices=2, callbacks=[reader])
+        return [step[0][0] for step in module.seen]
+
+    assert on_processes(2, run) == [[0, 1, 1, 1] if gathers else [0, 1], [100, 101, 102, 103]]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_rule_that_takes_a_stream_trains_on_its_tail_alike_on_any_layout(name):
+    def run(devices):
+        return trained(Net(MOMENTUM), CASES[name](), DataLoader(Stream(4 * 9), 4), devices=devices, max_epochs=2)
+
+    try:
+        alone = run(1)
+    except ValueError as error:
+        assert "IterableDataset" in str(error)
+    else:
+        assert_same(run(2), alone, 1e-3 if CASES[name]().compression else 1e-9)
+
+
+def test_a_data_module_that_restores_the_streams_place_itself_is_refused():
+    class Data(pl.LightningDataModule):
+        start = 0
+
+        def train_dataloader(self):
+            return (item(number) for number in range(self.start, 20))
+
+        def state_dict(self):
+            return {"start": 2 * self.trainer.global_step * self.restores}
+
+        def load_state_dict(self, state):
+            self.start = state["start"]
+
+    Data.restores = False
+    unbroken = seen(Data, callbacks=[SaveAfterBatches(3)])
+    assert seen(Data, resume="3.ckpt") == unbroken[6:]
+    Data.restores = True
+    seen(Data, callbacks=[SaveAfterBatches(3)])
+    with pytest.raises(RuntimeError, match="begins with another batch"):
+        seen(Data, resume="3.ckpt")
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    "strategy", [dopt.AllReduceSGD, partial(dopt.LocalSGD, period=2, partition="iid"), dopt.FedAvg, dopt.Parle]
+)
+def test_a_stateful_loader_gives_the_run_of_an_ordinary_one_and_keeps_its_methods(strategy, shuffle):
+    class Saving(Net):
+        def on_train_epoch_end(self):
+            if hasattr(self.trainer.train_dataloader, "state_dict"):
+                self.saved = self.trainer.train_dataloader.state_dict()
+
+    def run(module, kind):
+        return trained(module, strategy(workers=3), kind(samples(48), 4, shuffle), max_epochs=2)
+
+    assert_same(run(module := Saving(), StatefulDataLoader), run(Net(), DataLoader))
+    assert "_num_yielded" in module.saved

@@ -23,7 +23,7 @@ class Classifier(pl.LightningModule):
         self.workload, self.network = workload, workload.model()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return cross_entropy(self.network(batch[0]), batch[1])
+        return cross_entropy(self.network(batch[0]), batch[1].flatten())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.workload.optimizer(self.parameters())
@@ -68,7 +68,7 @@ def lightning(
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
     optimizer.zero_grad()
-    cross_entropy(model(batch[0]), batch[1]).backward()
+    cross_entropy(model(batch[0]), batch[1].flatten()).backward()
     optimizer.step()
 
 

@@ -27,22 +27,23 @@ def workload_of(clients: int) -> Workload:
     return Workload(mlp, Samples.random([784], clients * CLIENT_SIZE), rate=0.05, momentum=0.0)
 
 
-def bare_loop(workload: Workload, clients: int, clock: Clock) -> None:
+def bare_loop(workload: Workload, clients: int, clock: Clock, cohort: int = COHORT) -> None:
+    size = len(workload.data) // clients
     model = workload.model().to(clock.device)
     weights = [parameter.detach() for parameter in model.parameters()]
     while True:
         server, mean = [weight.clone() for weight in weights], [torch.zeros_like(weight) for weight in weights]
-        for client in random.sample(range(clients), COHORT):
+        for client in random.sample(range(clients), cohort):
             torch._foreach_copy_(weights, server)
             optimizer = workload.optimizer(model.parameters())
-            for inputs, labels in workload.loader((torch.randperm(CLIENT_SIZE) + client * CLIENT_SIZE).tolist()):
+            for inputs, labels in workload.loader((torch.randperm(size) + client * size).tolist()):
                 contenders.step(model, optimizer, (inputs.to(clock.device), labels.to(clock.device)))
-            torch._foreach_add_(mean, weights, alpha=1 / COHORT)
+            torch._foreach_add_(mean, weights, alpha=1 / cohort)
         torch._foreach_copy_(weights, mean)
         clock.tick()
 
 
-def with_pfl(workload: Workload, clients: int, clock: Clock) -> None:
+def with_pfl(workload: Workload, clients: int, clock: Clock, cohort: int = COHORT) -> None:
     """pfl at its fastest: it slices each client's tensors in order, and evaluates nothing after the first round."""
     os.environ["PFL_PYTORCH_DEVICE"] = str(clock.device)
     multiprocessing.current_process().name = "MainProcess"  # pfl takes any other name for a loader's process
@@ -61,7 +62,8 @@ def with_pfl(workload: Workload, clients: int, clock: Clock) -> None:
             return False, Metrics()
 
     def client_data(client: int) -> Dataset:
-        return Dataset(workload.data.__getitems__(range(client * CLIENT_SIZE, (client + 1) * CLIENT_SIZE)))
+        size = len(workload.data) // clients
+        return Dataset(workload.data.__getitems__(range(client * size, (client + 1) * size)))
 
     network = workload.model()
     network.loss = lambda inputs, labels: cross_entropy(network(inputs), labels.long())
@@ -69,7 +71,7 @@ def with_pfl(workload: Workload, clients: int, clock: Clock) -> None:
     model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1.0))
     data = FederatedDataset(client_data, get_user_sampler("random", list(range(clients))))
     FederatedAveraging().run(
-        NNAlgorithmParams(sys.maxsize, sys.maxsize, train_cohort_size=COHORT, val_cohort_size=None),
+        NNAlgorithmParams(sys.maxsize, sys.maxsize, train_cohort_size=cohort, val_cohort_size=None),
         SimulatedBackend(data, data),
         model,
         NNTrainHyperParams(local_num_epochs=1, local_learning_rate=workload.rate, local_batch_size=workload.batch_size),
@@ -79,9 +81,9 @@ def with_pfl(workload: Workload, clients: int, clock: Clock) -> None:
     )
 
 
-def fedavg(workload: Workload, clients: int, clock: Clock, vectorize: bool = False) -> None:
+def fedavg(workload: Workload, clients: int, clock: Clock, cohort: int = COHORT, vectorize: bool = False) -> None:
     workload = replace(workload, as_tensors=True)
-    contenders.lightning(workload, clock, FedAvg, workers=clients, workers_per_round=COHORT, vectorize=vectorize)
+    contenders.lightning(workload, clock, FedAvg, workers=clients, workers_per_round=cohort, vectorize=vectorize)
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:

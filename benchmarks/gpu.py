@@ -1,62 +1,97 @@
-"""What only a real device shows: the cost of a step under autocast, ``torch.compile``, batching, codecs and NCCL."""
+"""How fast a study runs on one GPU: 16 workers of four models, a federated round beside pfl, and GPT-2 under DiLoCo."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
-import torch
-from lightning.pytorch.strategies import DDPStrategy
+from matplotlib.figure import Figure
 
-from benchmarks import contenders, report
-from benchmarks.jobs import Job, take_turns
+from benchmarks import contenders, federated, report, simulation, workloads
+from benchmarks.jobs import Clock, Job, take_turns
 from benchmarks.report import Row
-from benchmarks.workloads import Samples, Workload, mlp, resnet18
-from lightning_dopt import AllReduceSGD, ChocoSGD, DecentralizedSGD, DiLoCo
+from benchmarks.workloads import GPT, CharacterLSTM, Samples, Workload
+from lightning_dopt import DiLoCo
 
-MODELS = {"MLP": (mlp, [1, 28, 28], 32), "ResNet-18": (resnet18, [3, 32, 32], 128)}
-one_peer = partial(contenders.lightning, strategy=DecentralizedSGD, topology="one_peer")
-diloco = partial(contenders.lightning, strategy=DiLoCo, period=8, delay=4)
-WIRES = {
-    "one_peer": one_peer,
-    "one_peer, int8": partial(one_peer, compression="int8"),
-    "ChocoSGD": partial(contenders.lightning, strategy=ChocoSGD),
-    "DiLoCo": diloco,
-    "DiLoCo, int4": partial(diloco, compression="int4"),
-    "DiLoCo, int4, offloaded": partial(diloco, compression="int4", offload=True),
+LENGTH = 2**14
+MODELS = {
+    "lenet": ("LeNet", lambda: Workload(workloads.lenet, Samples.random([1, 28, 28], LENGTH))),
+    "resnet18": ("ResNet-18", lambda: Workload(workloads.resnet18, Samples.random([3, 32, 32], LENGTH))),
+    "gpt": ("Small GPT", lambda: Workload(partial(GPT, 256, 64, 128, 4), Samples.text(256, 64, LENGTH), 8)),
+    "lstm": ("LSTM", lambda: Workload(partial(CharacterLSTM, 80), Samples.text(80, 80, LENGTH), 10)),
 }
-ONE_WORKER = {"Plain Trainer": contenders.lightning, "one_peer": one_peer}
-FOUR_WORKERS = {"AllReduceSGD": partial(contenders.lightning, strategy=AllReduceSGD)} | WIRES
-CASES = {
-    "float32": (ONE_WORKER, {}),
-    "autocast": (ONE_WORKER, {"precision": "bf16-mixed"}),
-    "compiled": (ONE_WORKER, {"compile_mode": "default"}),
-    "cuda-graphs": (ONE_WORKER, {"compile_mode": "reduce-overhead"}),
-    "four-workers": (FOUR_WORKERS, {"workers": 4}),
-    "batched": ({"one_peer": one_peer, "one_peer, vectorized": partial(one_peer, vectorize=True)}, {"workers": 16}),
-    "processes": ({"DDP": partial(contenders.lightning, strategy=DDPStrategy)} | FOUR_WORKERS, {}),
-}
+NOTE = "`vectorize=True` refuses `nn.LSTM`, which `vmap` lacks, so that model has no such row."
+
+Loops = dict[str, Callable[[Clock], None]]
+
+
+def one_large_batch(workload: Workload, workers: int, clock: Clock) -> None:
+    """The same samples on one model, which no simulation of several can beat."""
+    large = replace(workload, batch_size=workers * workload.batch_size, as_tensors=False)
+    simulation.bare_steps(large, 1, clock)
+
+
+def many_workers(model: str, is_small: bool) -> tuple[str, Loops]:
+    title, make = MODELS[model]
+    workload, workers = replace(make(), as_tensors=True), 16
+    if is_small:
+        workload, workers = replace(workload, batch_size=2), 2
+    loops = {
+        "Research loop": simulation.research_loop,
+        "Bare steps": simulation.bare_steps,
+        "One large batch": one_large_batch,
+        "ring": simulation.gossip,
+    }
+    if model != "lstm":
+        loops["ring, vectorized"] = partial(simulation.gossip, vectorize=True)
+    return f"{title}, {workers} workers", {name: partial(loop, workload, workers) for name, loop in loops.items()}
+
+
+def federated_round(is_small: bool) -> tuple[str, Loops]:
+    """pfl's own CIFAR-10 benchmark, on random data of that shape: a client has five batches of 10."""
+    clients, cohort = (4, 2) if is_small else (1000, 50)
+    workload = Workload(workloads.cifar_cnn, Samples.random([3, 32, 32], 50 * clients), 10, rate=0.1, momentum=0.0)
+    loops = {"pfl": federated.with_pfl} if report.installed("pfl", "pfl") else {}
+    loops["Bare loop"] = federated.bare_loop
+    loops["FedAvg"] = federated.fedavg
+    loops["FedAvg, vectorized"] = partial(federated.fedavg, vectorize=True)
+    title = f"A round of {cohort} of {clients:,} clients"
+    return title, {name: partial(loop, workload, clients, cohort=cohort) for name, loop in loops.items()}
+
+
+def language_model(is_small: bool, period: int) -> tuple[str, Loops]:
+    """A lap has one round."""
+    words, context, *size = (256, 16, 64, 1) if is_small else (50_257, 1024)
+    data = Samples.text(words, context, LENGTH)
+    workload = Workload(partial(GPT, words, context, *size), data, batch_size=4, rate=1e-4, adamw=True)
+    stock = partial(contenders.lightning, workload, precision="bf16-mixed")
+    return "GPT-2 in bf16", {"Stock Lightning": stock, "DiLoCo": partial(stock, strategy=DiLoCo, period=period)}
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
-    """Two processes that share one GPU talk over gloo, and several GPUs over NCCL."""
     for case in options.cases:
-        loops, common = CASES[case]
-        size = max(2, torch.cuda.device_count()) if case == "processes" else 1
-        for model in options.models:
-            network, shape, batch_size = MODELS[model]
-            workload = Workload(network, Samples.random(shape, 1_000_000), batch_size)
-            jobs = {
-                name: Job(partial(loop, workload, **common), options.accelerator, options.steps or 16, 8, size)
-                for name, loop in loops.items()
-            }
-            yield from take_turns(f"{model}, {case}", jobs, options.repeats, options.cpu_time)
+        steps = options.steps or {"federated": 2, "gpt2": 50}.get(case, 16)
+        if case == "federated":
+            title, loops = federated_round(options.small)
+        elif case == "gpt2":
+            title, loops = language_model(options.small, steps)
+        else:
+            title, loops = many_workers(case, options.small)
+        warmup = 1 if options.small else 4
+        jobs = {name: Job(loop, options.accelerator, steps, warmup) for name, loop in loops.items()}
+        yield from take_turns(title, jobs, options.repeats, options.cpu_time)
+
+
+def present(rows: list[Row]) -> tuple[str, Figure]:
+    text, figure = report.compare(rows, "ms per step or round")
+    return f"{text}\n\n{NOTE}", figure
 
 
 def main(argv: Sequence[str] | None = None) -> list[Row]:
-    parser = report.command_line(__doc__, repeats=7, cases=list(CASES))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="what to train")
+    parser = report.command_line(__doc__, repeats=5, cases=[*MODELS, "federated", "gpt2"])
+    parser.add_argument("--small", action="store_true", help="few workers and samples, to try it on a CPU")
     parser.set_defaults(accelerator="gpu")
-    return report.run("gpu", parser.parse_args(argv), measure, report.compare)
+    return report.run("gpu", parser.parse_args(argv), measure, present)
 
 
 if __name__ == "__main__":

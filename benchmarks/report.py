@@ -111,6 +111,7 @@ def panels(count: int, columns: int, width: float, height: float) -> tuple[Figur
 def is_ours(method: str) -> bool:
     return method.startswith(
         ("project_gem", "one_peer", "ring", "AllReduceSGD", "LocalSGD", "FedAvg", "RandomSearch", "Choco")
+        + ("DiLoCo", "GEM", "AGEM")
     )
 
 

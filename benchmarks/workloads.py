@@ -28,6 +28,12 @@ class Samples(Dataset):
         inputs = torch.randn(count, *shape, generator=generator)
         return cls(inputs, torch.randint(10, (count,), generator=generator), length)
 
+    @classmethod
+    def text(cls, words: int, context: int, length: int) -> "Samples":
+        """Random tokens, each labelled with the next."""
+        tokens = torch.randint(words, (min(length, 1200), context + 1), generator=torch.Generator().manual_seed(0))
+        return cls(tokens[:, :-1].clone(), tokens[:, 1:].clone(), length)
+
     def __len__(self) -> int:
         return self.length
 
@@ -52,7 +58,7 @@ def fashion_mnist(folder: Path, part: str) -> Samples:
 
 @dataclass
 class Workload:
-    """A classifier that learns by SGD."""
+    """A classifier, which learns by SGD unless ``adamw`` is set."""
 
     network: Callable[[], nn.Module]
     data: Samples
@@ -60,6 +66,7 @@ class Workload:
     rate: float = 0.01
     momentum: float = 0.9
     seed: int = 0
+    adamw: bool = False
     as_tensors: bool = False
     """Whether the loader is the usual one over a ``TensorDataset``, which reads and collates sample by sample."""
 
@@ -68,6 +75,8 @@ class Workload:
         return self.network()
 
     def optimizer(self, parameters: Any) -> torch.optim.Optimizer:
+        if self.adamw:
+            return torch.optim.AdamW(parameters, lr=self.rate)
         return torch.optim.SGD(parameters, lr=self.rate, momentum=self.momentum)
 
     @cached_property
@@ -129,6 +138,58 @@ def resnet18() -> nn.Module:
     from torchvision import models
 
     return models.resnet18(num_classes=10)
+
+
+def cifar_cnn() -> nn.Module:
+    """The network of pfl's CIFAR-10 benchmark: 1,626,442 weights."""
+    convolutions = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
+    head = [nn.Flatten(), nn.Linear(64 * 14 * 14, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10)]
+    return nn.Sequential(*convolutions, *head)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = max(1, width // 64)
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.project = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        parts = self.attend(hidden).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
+        hidden = hidden + self.project(attended.transpose(1, 2).flatten(2))
+        return hidden + self.mlp(hidden)
+
+
+class GPT(nn.Module):
+    """With its defaults, the shape of GPT-2: 124 million weights. It gives a row of logits for each token."""
+
+    def __init__(self, words: int = 50_257, context: int = 1024, width: int = 768, layers: int = 12) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(words, width), nn.Embedding(context, width)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.norm(self.blocks(self.tokens(tokens) + self.places.weight))
+        return nn.functional.linear(hidden, self.tokens.weight).flatten(0, 1)
+
+
+class CharacterLSTM(nn.Module):
+    """The shape that federated papers use for Shakespeare: two layers of 256."""
+
+    def __init__(self, words: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(words, 8)
+        self.lstm = nn.LSTM(8, 256, num_layers=2, batch_first=True)
+        self.head = nn.Linear(256, words)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.lstm(self.tokens(tokens))[0]).flatten(0, 1)
 
 
 class Emulated(nn.Module):

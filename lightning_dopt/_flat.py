@@ -10,6 +10,8 @@ from torch import Tensor
 
 # Vectorised kernels round differently at different alignments, and results must not depend on the layout.
 ALIGNMENT = 64
+FREE_SCRATCH = 64 * 10**6
+"""The bytes of a device that working copies may take whatever the model's size, since fewer chunks save launches."""
 
 
 def rounded_up(size: int, unit: int = ALIGNMENT) -> int:
@@ -119,22 +121,39 @@ def standalone(value: Any, copies: dict[tuple[int, torch.Size], Tensor] | None =
     return tuple(standalone(item, copies) for item in value) if type(value) is tuple else value
 
 
+def on_device(numbers: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """With no wait for the device."""
+    return torch.tensor(numbers, dtype=dtype).to(device, non_blocking=True)
+
+
 def chunks(size: int, width: int) -> Iterator[slice]:
     return (slice(start, min(start + width, size)) for start in range(0, size, width))
+
+
+def is_free_scratch(nbytes: int) -> bool:
+    return nbytes <= FREE_SCRATCH
 
 
 @cache
 def chunk_width(device: torch.device, size: int, copies: int = 1, rows: int = 1) -> int:
     """Elements to work on at a time, out of ``size``. In a stack of several ``rows``, it is those of each row.
 
-    On a CPU it is what stays in the cache. On a device, that many working ``copies`` take a sixteenth of ``size``.
+    On a CPU it is what stays in the cache. On a device, that many working ``copies`` in float32 take a sixteenth of
+    ``size``, or half of the free scratch if that is more.
     """
-    elements = 2**17 if device.type == "cpu" else min(max(rounded_up(size // (16 * copies)), 2**12), 2**24)
+    elements = 2**17 if device.type == "cpu" else min(max(size // 16, FREE_SCRATCH // 8, 2**13) // copies, 2**24)
     return max(1024, rounded_up(elements // rows))
 
 
+def coded_width(device: torch.device, size: int) -> int:
+    """The elements that a codec works on at a time, out of ``size``. It needs a little over three copies of them."""
+    return min(
+        max(size // 16, 2**16, 0 if device.type == "cpu" else FREE_SCRATCH // 14), max(2**22, FREE_SCRATCH // 14)
+    )
+
+
 def regapped(flat: Tensor, lengths: Sequence[int], before: int, after: int) -> Tensor:
-    """``flat`` holds runs of these ``lengths``, each filled up to a multiple of ``before``.
+    """The last dimension of ``flat`` holds runs of these ``lengths``, each filled up to a multiple of ``before``.
 
     Returns them filled up with zeros to multiples of ``after``. That takes one kernel, or none if there are no gaps.
     """
@@ -146,6 +165,9 @@ def regapped(flat: Tensor, lengths: Sequence[int], before: int, after: int) -> T
             runs.append(length)
     if len(runs) == 1 and runs[0] % before == 0 and runs[0] % after == 0:
         return flat
-    values = flat.split([size for length in runs for size in (length, -length % before)])[::2]
-    gaps = flat.new_zeros(sum(-length % after for length in runs)).split([-length % after for length in runs])
-    return torch.cat([each for pair in zip(values, gaps, strict=True) for each in pair])
+    values = flat.split([size for length in runs for size in (length, -length % before)], -1)[::2]
+    sizes = [-length % after for length in runs]
+    if not any(sizes):
+        return torch.cat(values, -1)
+    gaps = flat.new_zeros(*flat.shape[:-1], sum(sizes)).split(sizes, -1)
+    return torch.cat([each for pair in zip(values, gaps, strict=True) for each in pair], -1)

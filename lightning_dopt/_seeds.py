@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 _MASK = 2**64 - 1
+_DEVICE_KEY = 0x5EED
 
 
 class Stream(IntEnum):
@@ -60,7 +61,14 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)  # noqa: NPY002 - users' code draws from the legacy stream
     if (generator := _global_generator(device)) is not None:
-        generator.manual_seed(seed)
+        _move_to(generator, seed)
+
+
+def _move_to(generator: torch.Generator, seed: int) -> None:
+    """A device's generator is a counter under a key. A new key makes cuDNN rebuild an RNN's dropout state, and wait."""
+    if generator.initial_seed() != _DEVICE_KEY:
+        generator.manual_seed(_DEVICE_KEY)
+    generator.set_offset(seed >> 3 << 2)  # a multiple of four, far from the counter's end
 
 
 def _global_generator(device: torch.device | None) -> torch.Generator | None:

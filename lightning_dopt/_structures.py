@@ -71,4 +71,6 @@ def rows_of(value: Any, count: int) -> list[Any]:
     columns = [tensor.unbind() for tensor in tensors_of(value)]
     if type(value) is list and len(columns) == len(value) > 0 and all(type(item) is Tensor for item in value):
         return list(map(list, zip(*columns, strict=True)))
+    if type(value) is dict and len(columns) == len(value) > 0 and all(type(item) is Tensor for item in value.values()):
+        return [dict(zip(value, items, strict=True)) for items in zip(*columns, strict=True)]
     return [filled(value, (column[row] for column in columns)) for row in range(count)]

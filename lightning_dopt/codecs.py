@@ -58,6 +58,7 @@ class BlockCodec(Codec):
     """A codec that treats each run of ``block`` numbers alone, so that many tensors take one set of kernels.
 
     ``lengths`` are those of the tensors. In ``blocks`` each begins a new row, and its last is filled up with zeros.
+    The blocks and their parts may have one more dimension in front, for several workers.
     """
 
     block: int
@@ -98,11 +99,11 @@ class Integers(BlockCodec):
     @override
     def encode_blocks(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
         blocks = blocks.to(widened(blocks.dtype))
-        scales = (blocks.abs().amax(1, keepdim=True) / self._largest).float()
+        scales = (blocks.abs().amax(-1, keepdim=True) / self._largest).float()
         # A block of zeros gives 0/0. One that is not finite stays so by its scale.
         levels = (blocks / scales).round_().nan_to_num_(0).clamp_(-self._largest, self._largest)
         if self.bits == 4:
-            low, high = levels.chunk(2, dim=1)
+            low, high = levels.chunk(2, dim=-1)
             levels = torch.add(low, high, alpha=16)
         return [levels.to(torch.int8), scales]
 
@@ -111,7 +112,7 @@ class Integers(BlockCodec):
         levels, scales = parts
         if self.bits == 4:
             high = (levels + 8) >> 4
-            levels = torch.cat([torch.sub(levels, high, alpha=16), high], dim=1)
+            levels = torch.cat([torch.sub(levels, high, alpha=16), high], dim=-1)
         return levels.to(widened(dtype)).mul_(scales).to(dtype)
 
     @override
@@ -162,18 +163,20 @@ class TopK(BlockCodec):
     def encode_blocks(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
         counts = list(map(self._kept, lengths))
         each = self._kept(self.block)
-        places = _largest(blocks.abs(), each)
-        parts = blocks.gather(1, places).bfloat16(), places.to(torch.int16)
-        return [regapped(part.view(-1), counts, each, 1) for part in parts]
+        places = _largest(blocks.abs().reshape(-1, self.block), each).view(*blocks.shape[:-1], each)
+        parts = blocks.gather(-1, places).bfloat16(), places.to(torch.int16)
+        return [regapped(part.flatten(-2), counts, each, 1) for part in parts]
 
     @override
     def decode_blocks(self, parts: Sequence[Tensor], lengths: Sequence[int], dtype: torch.dtype) -> Tensor:
         counts = list(map(self._kept, lengths))
         each = self._kept(self.block)
-        values, places, finite = (regapped(p, counts, 1, each).view(-1, each) for p in (*parts, parts[0].isfinite()))
+        given = (*parts, parts[0].abs() < torch.inf)
+        values, places, finite = (regapped(part, counts, 1, each).unflatten(-1, (-1, each)) for part in given)
         # If nothing that was kept is finite, something that was left out may not be either.
-        rest = torch.where(finite.any(1, keepdim=True), 0.0, torch.nan).to(dtype)
-        return rest.repeat(1, self.block).scatter_add_(1, places.long(), values.to(dtype))
+        rest = torch.where(finite.any(-1, keepdim=True), 0.0, torch.nan).to(dtype)
+        blocks = rest.expand(*rest.shape[:-1], self.block).clone(memory_format=torch.contiguous_format)
+        return blocks.scatter_add_(-1, places.long(), values.to(dtype))
 
     @override
     def __repr__(self) -> str:

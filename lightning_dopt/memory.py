@@ -12,7 +12,8 @@ class EpisodicMemory(Described, ReturnsToParent):
 
     Args:
         per_task: The samples to keep of a task. ``AGEM`` and ``ExperienceReplay`` replay this many in a step.
-        batch_size: The most samples to replay at once. By default, the training loader's batch size.
+        batch_size: The most samples to replay at once. By default as many as need 64 MB of activations, and at least
+            the training loader's batch.
         total: Keep this many samples in all instead, shared evenly among the tasks so far.
 
     Attributes:

@@ -1,14 +1,14 @@
 """A model's tensors as one vector."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from lightning_dopt import arguments
-from lightning_dopt._flat import Entry, Schema, chunk_width, with_own_storage
+from lightning_dopt._flat import Entry, Schema, chunk_width, widened, with_own_storage
 
 Scalar = float | Tensor
 
@@ -103,7 +103,9 @@ class Vector:
     def clone(self) -> "Vector":
         """A copy."""
         if self.parts:
-            return Vector.flat(self.schema, {dtype: part.clone() for dtype, part in self.parts.items()})
+            copy = Vector.flat(self.schema, {dtype: part.clone() for dtype, part in self.parts.items()})
+            copy._has_rows = self._has_rows
+            return copy
         return Vector.flat(self.schema).copy_(self)
 
     def part(self, patterns: str | Iterable[str]) -> "Vector":
@@ -156,6 +158,18 @@ class Vector:
                 mine.add_(theirs, alpha=alpha)
         return self
 
+    def add_all_(self, others: Sequence["Vector"], factors: Tensor) -> "Vector":
+        """Add Σ ``factors[k]`` · ``others[k]``. For the vectors of ``world.scratch`` that takes three kernels."""
+        stack = others[0]._stack
+        is_whole = all(each._stack is stack and each._row == row for row, each in enumerate(others))
+        if stack is None or not is_whole or stack.schema is not self.schema or not self.parts:
+            for other, factor in zip(others, factors, strict=True):
+                self.add_(other, factor)
+            return self
+        for part, rows in stack.parts.items():
+            self.parts[part].add_((rows[: len(others)] * factors.to(widened(part))[:, None]).sum(0))
+        return self
+
     def sub_(self, other: "Vector", alpha: Scalar = 1.0) -> "Vector":
         """Subtract ``alpha`` times ``other``."""
         return self.add_(other, -alpha)
@@ -181,7 +195,7 @@ class Vector:
     def zero_unless_(self, condition: Tensor) -> "Vector":
         """Set every entry to zero if a boolean tensor is false, without waiting for the device."""
         for tensor in self.tensors:
-            tensor.masked_fill_(~condition, 0)
+            tensor.masked_fill_(~condition.view(*condition.shape, *[1] * (tensor.ndim - condition.ndim)), 0)
         return self
 
     def normal_(self, generator: torch.Generator) -> "Vector":
@@ -209,6 +223,9 @@ class Vector:
 
     def dot(self, other: "Vector") -> Tensor:
         """The inner product, as a float64 tensor on the vector's device."""
+        if self._has_rows:
+            products = (_real(mine).double() * _real(theirs) for mine, theirs in self._operands(other))
+            return torch.stack([each.reshape(len(each), -1).sum(1) for each in products]).sum(0)
         total = torch.zeros((), dtype=torch.float64, device=self.schema.device)
         width = chunk_width(self.schema.device, sum(self.schema.sizes.values()), copies=4)
         for pair in self._operands(other):

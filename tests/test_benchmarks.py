@@ -12,10 +12,12 @@ import torch
 
 from benchmarks import (
     contenders,
+    continual,
     costs,
     fast_link,
     federated,
     gpu,
+    gpu_features,
     projection,
     random_search,
     report,
@@ -27,7 +29,7 @@ from benchmarks import (
 )
 from benchmarks.hosts import missing_requirement
 from benchmarks.jobs import Job, take_turns
-from lightning_dopt import AllReduceSGD
+from lightning_dopt import GEM, AllReduceSGD
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
 needs_hosts = pytest.mark.skipif(missing_requirement() is not None, reason=str(missing_requirement()))
@@ -61,9 +63,28 @@ def test_the_simulated_bytes_are_those_on_a_real_link(monkeypatch):
     assert row["simulated"][0] == pytest.approx(row["bytes"][0], rel=0.1)
 
 
-def test_the_gpu_benchmark_runs_on_a_cpu_too():
-    rows = rows_of(gpu, "--accelerator", "cpu", "--models", "MLP", "--steps", "1", "--cases", "autocast", "processes")
-    assert {row["method"] for row in rows} >= {"Plain Trainer", "DDP", *gpu.WIRES}
+def test_the_gpu_benchmark_runs_small_on_a_cpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pfl", None)
+    rows = rows_of(gpu, "--accelerator", "cpu", "--small", "--steps", "1")
+    assert [len(group) for group in report.grouped(rows).values()] == [5, 5, 5, 4, 3, 2]
+    assert all(row["ms"][0] > 0 and row["peak_mb"] > 0 for row in rows)
+
+
+def test_the_benchmark_of_a_gpus_features_runs_on_a_cpu_too():
+    cases = ["--cases", "autocast", "processes"]
+    rows = rows_of(gpu_features, "--accelerator", "cpu", "--models", "MLP", "--steps", "1", *cases)
+    assert {row["method"] for row in rows} >= {"Plain Trainer", "DDP", *gpu_features.WIRES}
+
+
+def test_the_bare_gem_loop_and_the_strategy_learn_the_same_weights(monkeypatch):
+    monkeypatch.setattr(continual, "PER_TASK", 16)
+    ends = []
+    for loop in (continual.bare_gem, functools.partial(continual.ours, kind=GEM), continual.no_memory):
+        with Job(loop, "cpu", steps=5, warmup=1, weights=True) as job:
+            ends.append(torch.from_numpy(job.lap().weights))
+    torch.testing.assert_close(ends[0], ends[1])
+    assert not torch.allclose(ends[0], ends[2], atol=1e-3)
+    assert len(rows_of(continual, "--steps", "1")) == 4
 
 
 @needs_hosts

@@ -1,6 +1,6 @@
 """What a rule's ``local_update`` is given."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -83,6 +83,20 @@ class Batch:
         with torch.no_grad():
             self._forward.losses_around(turn, group, iter(directions), distance, spare, losses)
         return losses.view(count, 2)
+
+    def all_losses_around(self, directions: Sequence[Vector], distance: float, spare: Vector) -> Tensor:
+        """As :meth:`losses_around` for all ``workers``, who get equally many of the ``directions`` in their order.
+
+        With the vectors of ``world.scratch``, the passes of all may run as one.
+        """
+        count = len(directions) // len(self._turns)
+        with torch.no_grad():
+            losses = self._forward.losses_of_all(self._turns, directions, distance)
+        if losses is not None:
+            return losses.view(-1, count, 2)
+        shares = (directions[start : start + count] for start in range(0, len(directions), count))
+        pairs = zip(self.workers, shares, strict=True)
+        return torch.stack([self.losses_around(worker, own, count, distance, spare) for worker, own in pairs])
 
     def _passes_of(self, worker: int, count: int) -> tuple[Turn, list[Turn], Tensor]:
         turn = self._turn_of(worker)

@@ -1,6 +1,6 @@
 """Steps made of forward passes alone."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,15 @@ def put_loss(target: Tensor, output: Any) -> None:
         )
     else:
         target.copy_(loss.reshape(())).nan_to_num_(torch.inf, torch.inf, torch.inf)
+
+
+def with_mean_loss(output: Any, losses: Tensor) -> Any:
+    """With the mean of those that are finite, along their last dimension, in place of its own."""
+    if (loss := loss_in(output)) is None:
+        return output
+    mean = losses.nan_to_num(torch.nan, torch.nan, torch.nan).nanmean(-1)
+    mean = mean.to(loss.dtype if loss.is_floating_point() else torch.float32)
+    return {**output, "loss": mean} if isinstance(output, Mapping) else mean
 
 
 def _refuse_writes(names: list[str]) -> None:
@@ -104,6 +113,10 @@ class Forward:
         finally:
             weights.copy_(spare)
 
+    def losses_of_all(self, turns: list[Turn], directions: Sequence[Vector], distance: float) -> Tensor | None:
+        """As :meth:`losses_around` for all turns, with a row for each. None if they have to go one by one."""
+        return None
+
     def _losses_from(
         self,
         turn: Turn,
@@ -130,11 +143,7 @@ class Forward:
                 earlier(snapshot.restore)
             output = self._watched_pass(turn)
             put_loss(last, output)
-            if (loss := loss_in(output)) is not None:
-                mean = torch.where(losses.isfinite(), losses, torch.nan).nanmean()
-                mean = mean.to(loss.dtype if loss.is_floating_point() else torch.float32)
-                output = {**output, "loss": mean} if isinstance(output, Mapping) else mean
-            self._turns.take_output(turn, output)
+            self._turns.take_output(turn, with_mean_loss(output, losses))
         self._turns.current = None
 
     def loss(self, turn: Turn) -> Tensor:

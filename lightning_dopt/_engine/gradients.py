@@ -1,9 +1,9 @@
 """A rule's ``adjust_gradients``: what it is given, and when it is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import compress
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,9 +14,11 @@ from lightning_dopt._engine.module.binding import Binding
 from lightning_dopt._engine.module.optimizers import loss_scale
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.state import ReplicaState, Worker
+from lightning_dopt._stacks import zero_stack
 from lightning_dopt.vector import Vector
 
 Named = dict[str, Tensor]
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
 class Gradients:
@@ -30,12 +32,18 @@ class Gradients:
     """
 
     def __init__(
-        self, weights: Binding, optimizer: Optimizer, scale: Tensor | None, named: Callable[[], Named] | None = None
+        self,
+        weights: Binding,
+        optimizer: Optimizer,
+        scale: Tensor | None,
+        named: Callable[[], Named] | None = None,
+        rows: int = 1,
     ) -> None:
         self.optimizer = optimizer
         self._weights = weights.named
         self._schema = weights.schema
         self._scale = scale
+        self._rows = rows
         self._deferred: list[Callable[[], None]] = []
         self._all = named or partial(dict, {name: p.grad for name, p in weights.named.items() if p.grad is not None})
 
@@ -66,7 +74,8 @@ class Gradients:
 
     def clone(self) -> Vector:
         """A copy, with zeros for the weights that have no gradient."""
-        copy = Vector.flat(self._schema).load({name: gradient.to_dense() for name, gradient in self._named.items()})
+        copy = Vector.flat(self._schema) if self._rows == 1 else zero_stack(self._schema, self._rows)
+        copy.load({name: gradient.to_dense() for name, gradient in self._named.items()})
         return copy if self._scale is None else copy.mul_(self._scale.reciprocal())
 
     def add_(self, vector: Vector, alpha: float = 1.0, origin: Vector | None = None) -> "Gradients":
@@ -83,6 +92,16 @@ class Gradients:
         for gradient in self._named.values():
             gradient.mul_(0)
         return self.add_(vector)
+
+
+def for_all_workers(hook: Hook) -> Hook:
+    """Marks an ``adjust_gradients`` that does the same for every worker, by the methods of vectors alone.
+
+    Under ``vectorize`` it is then called once, with a worker whose vectors and state stand for all at once.
+    A ``norm`` then has a number for each, which ``zero_unless_`` takes.
+    """
+    hook.for_all_workers = True  # type: ignore[attr-defined]
+    return hook
 
 
 class Adjusting(Protocol):
@@ -105,30 +124,37 @@ class Adjustment:
         self._module = module
         self._calls = calls
         self.rule = rule
-        self.before_update: list[Callable[[ReplicaState], None]] = []
+        self.before_update: list[Callable[[Sequence[ReplicaState]], None]] = []
 
     def of_active(self, optimizer: Optimizer, hooks: Callable[[], None] | None = None) -> None:
         """For the active worker, whose gradients are in the module. The user's ``hooks`` follow the rule's."""
         if self.rule is not None or self.before_update:
             self._module.reclaim()
-        self.of(self._module.active.replica, optimizer, hooks=hooks)
+        replica = self._module.active.replica
+        self.of([replica], replica.worker, optimizer, hooks=hooks)
+
+    @property
+    def takes_stacks(self) -> bool:
+        rule = self.rule
+        return rule is None or not rule.adjusts_gradients or hasattr(rule.adjust_gradients, "for_all_workers")
 
     def of(
         self,
-        replica: ReplicaState,
+        replicas: Sequence[ReplicaState],
+        worker: Worker,
         optimizer: Optimizer,
         named: Callable[[], Named] | None = None,
         hooks: Callable[[], None] | None = None,
     ) -> None:
-        """``named`` gives the gradients, if they are not in the module."""
+        """``worker`` stands for the ``replicas``. ``named`` gives the gradients, if they are not in the module."""
         deferred = []
         with torch.no_grad():
             for call in self.before_update:
-                call(replica)
+                call(replicas)
             if self.rule is not None and self.rule.adjusts_gradients:
                 scale = loss_scale(self._calls.scaler_holder, self._module.device, optimizer)
-                gradients = Gradients(self._module.weights, optimizer, scale, named)
-                self.rule.adjust_gradients(replica.worker, gradients)
+                gradients = Gradients(self._module.weights, optimizer, scale, named, len(replicas))
+                self.rule.adjust_gradients(worker, gradients)
                 deferred = gradients._deferred
         if hooks is not None:
             hooks()

@@ -1,6 +1,6 @@
 """Several workers on one set of weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,9 @@ from lightning_dopt._engine.workers.state import ReplicaState
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._seeds import Stream
 from lightning_dopt.vector import Vector
+
+Rows = tuple[list[int], Mapping[Tensor, Tensor], Tensor | None]
+"""Some members, and with a row for each: the gradient of each weight, and the loss."""
 
 
 def unequal_write(name: str) -> RuntimeError:
@@ -193,6 +196,21 @@ class Groups:
             # A scaler starts at its first use, and all local members may have skipped.
             loss_scale(self._loop.scaler_holder, module.device)
             self._loop.after_backward(loss)
+        return loss
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether :meth:`mean_of_rows` may stand in for the members' turns."""
+        return self.reduces() and not (self._scopes.are_read or self._sparse)
+
+    def mean_of_rows(self, group: list[Turn], parts: Iterable[Rows]) -> Tensor | None:
+        """As :meth:`passes` at a boundary, for members whose passes have run as one."""
+        replica = group[0].worker.replica
+        mean = self._begin(replica)
+        for workers, gradients, losses in parts:
+            mean.add_rows(workers, [gradients.get(each) for each in self._module.differentiated.tensors], losses)
+        loss = self._finish(mean, replica, {}, [])
+        self.unite(group[0])
         return loss
 
     def unite(self, turn: Turn) -> None:

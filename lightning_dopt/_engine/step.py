@@ -1,6 +1,6 @@
 """The local update: the module's batch hooks, its passes and its optimizer, for one replica after another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
@@ -148,6 +148,10 @@ class Step:
                     self._turns.enter(turn, Stream.BATCH_END)
                     hook(turn.shown.output, turn.shown.batch, turn.index)
         self._turns.current = None
+
+    def stack_of_state(self, weight: Tensor, key: str, states: Sequence[dict[str, Any]]) -> Tensor | None:
+        """The tensor whose rows are that entry of all workers' optimizer ``states``, if there is one."""
+        return None
 
     def close(self) -> None:
         """Free what it has kept from step to step."""

@@ -17,7 +17,7 @@ from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.state import WorkerState
 from lightning_dopt._profiling import label
 from lightning_dopt._seeds import Seeds, Stream
-from lightning_dopt._structures import rows_of
+from lightning_dopt._structures import rows_of, tensors_of
 
 
 @dataclass(eq=False)
@@ -44,7 +44,8 @@ class Turn:
         return self.stand_in or self
 
     def is_as_stacked(self) -> bool:
-        return len(self.batch) == len(self.stacked_items) and all(map(is_, self.batch, self.stacked_items))
+        items = tensors_of(self.batch)
+        return len(items) == len(self.stacked_items) and all(map(is_, items, self.stacked_items))
 
     def label(self) -> AbstractContextManager[None]:
         return label(f"dopt::step worker {self.worker.index}")
@@ -66,12 +67,16 @@ class Turns:
         """Whether some workers may be further than others."""
         self.may_end_epoch = False
         """Only before any worker has begun the batch."""
+        self.are_batched = False
+        """Whether the step that is running stands for several workers."""
         self.drops_logs = False
         """Whether what the workers log is private."""
         self.dropped: set[str] = set()
         """The names of what else has been dropped for that reason."""
         self.logged_rows: tuple[list[Turn], Tensor | None] | None = None
         """While one call logs for several turns: those, and a row for each unless all have the value that it gives."""
+        self.stacks_batches = False
+        """Whether batches that came apart are put together on the host, to go to the device as one."""
         self.on_batch: list[Callable[[Any], None]] = []
 
     def begin(self) -> None:
@@ -95,14 +100,16 @@ class Turns:
 
     def transfer(self, turns: Sequence[Turn], row: Row) -> None:
         """Move their batches to the device. They go as one if the ``row`` that they came in has them so."""
+        if self.stacks_batches and not isinstance(row, StackedRow) and not self._loop.has_transfer_hook:
+            row = StackedRow.of(row, self._module.device) or row
         if isinstance(row, StackedRow) and not self._loop.has_transfer_hook:
             moved = self._loop.to_device(row.whole)
-            has_stayed = all(map(is_, moved, row.whole))
+            has_stayed = all(map(is_, tensors_of(moved), tensors_of(row.whole))) and turns[0].batch is row[0]
             batches = [turn.batch for turn in turns] if has_stayed else rows_of(moved, len(turns))
             for turn, batch in zip(turns, batches, strict=True):
                 turn.batch = batch
                 turn.stack = moved
-                turn.stacked_items = tuple(batch)
+            turns[0].stacked_items = tuple(tensors_of(turns[0].batch))
         else:
             for turn in (turn for turn in turns if turn.batch is not None):
                 if self._loop.has_transfer_hook:
@@ -129,6 +136,18 @@ class Turns:
             raw = output if isinstance(output, Tensor) else output["loss"]
             self.losses[turn.worker.index] = turn.output["loss"] if raw is loss else self.kept(raw.detach())
         return loss
+
+    def take_outputs(self, turns: Sequence[Turn], output: Any) -> None:
+        """As :meth:`take_output` for steps that ran as one, whose ``output`` has a row for each."""
+        loss, outputs = self._loop.read_output(output)
+        for turn, own in zip(turns, rows_of(outputs, len(turns)), strict=True):
+            turn.output = own
+        if loss is None:
+            self.skipped = True
+            return
+        raw = output if isinstance(output, Tensor) else output["loss"]
+        losses = [turn.output["loss"] for turn in turns] if raw is loss else raw.detach().unbind()
+        self.losses.update(zip([turn.worker.index for turn in turns], losses, strict=True))
 
     def kept(self, outputs: Any) -> Any:
         """Under CUDA graphs a step's outputs lie in memory that the next worker's step overwrites."""

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_dopt import _seeds
 from lightning_dopt._engine.comm.transport import is_network_error
 from lightning_dopt._engine.data.plans import Row
+from lightning_dopt._engine.module import recurrent
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.run import Run, Setting, Surroundings
@@ -97,6 +98,7 @@ class Driver:
             self.logs.patch(),
             *stock_callbacks.patches(self._trainer, run, link_checkpoint),
             *self._pace.patches(run),
+            *recurrent.patches(run.module.root, run.transport.device),
         ]
         if not self._calls.automatic:
             patches.append((plugin, "backward", partial(run.groups.manual_backward, plugin.backward)))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.turns import Turn, Turns
+from lightning_dopt._flat import on_device
 from lightning_dopt._lightning import hooks
 from lightning_dopt._patching import Patch
 
@@ -33,9 +34,9 @@ _SYNCED = {"sync_dist": True, "sync_dist_fn": as_it_is}
 class _Entry:
     options: dict[str, Any]
     latest: dict[Any, Tensor] = field(default_factory=dict)
-    """The value of each turn."""
+    """The values of one turn or of several, with a row for each, by the first one's key."""
     weighted: list[tuple[Tensor, int]] = field(default_factory=list)
-    """Every value with its batch size."""
+    """All rows of values, with their batch size."""
     is_metric: bool = False
 
     def reduction(self) -> Any:
@@ -49,8 +50,11 @@ class _Entry:
         return _Entry(self.options, self.latest, weighted, self.is_metric)
 
     def portable(self) -> "_Entry":
-        latest = {key: value.detach().cpu() for key, value in self.latest.items()}
-        weighted = [(value.detach().cpu(), size) for value, size in self.weighted]
+        """On the host, after one wait for the device."""
+        blocks = [*self.latest.values(), *(block for block, _ in self.weighted)]
+        parts = iter(torch.cat(blocks).detach().cpu().split([len(each) for each in blocks]) if blocks else ())
+        latest = {key: next(parts).clone() for key in self.latest}
+        weighted = [(next(parts).clone(), size) for _, size in self.weighted]
         return _Entry(self.options | {"sync_dist_fn": None, "sync_dist_group": None}, latest, weighted, self.is_metric)
 
 
@@ -58,9 +62,17 @@ def _portable(entries: dict[tuple[str, str], _Entry]) -> dict[tuple[str, str], _
     return {key: entry.portable() for key, entry in entries.items()}
 
 
-def _stack(values: Any) -> Tensor:
-    stacked = torch.stack(list(values))
-    return stacked if stacked.dtype == torch.float64 else stacked.float()
+def _joined(blocks: Sequence[Tensor]) -> Tensor:
+    rows = blocks[0] if len(blocks) == 1 else torch.cat(list(blocks))
+    return rows if rows.dtype == torch.float64 else rows.float()
+
+
+def _weighted_mean(weighted: Sequence[tuple[Tensor, int]], total: float) -> Tensor:
+    rows = _joined([block for block, _ in weighted])
+    if len({size for _, size in weighted}) == 1:
+        return rows.mean()
+    shares = [size / total for block, size in weighted for _ in range(len(block))]
+    return (rows.view(-1) * on_device(shares, rows.dtype, rows.device)).sum()
 
 
 class Logs:
@@ -103,17 +115,18 @@ class Logs:
         if self._turns.logged_rows is not None:
             turns, rows = self._turns.logged_rows
         value = value._forward_cache if entry.is_metric else value
-        if isinstance(value, Tensor) and isinstance(rows, Tensor):
-            values = rows.detach().to(value.dtype).reshape(len(turns), *value.shape).unbind()
+        if not isinstance(value, Tensor):
+            return
+        if isinstance(rows, Tensor):
+            block = rows.detach().to(value.dtype).reshape(len(turns), *value.shape)
         else:
-            values = (self._turns.kept(value),) * len(turns)
+            block = self._turns.kept(value).expand(len(turns), *value.shape)
         if options["on_epoch"] and not entry.is_metric:
             batch = turns[0].batch if turns[0] else None
             if batch_size is None:
                 batch_size = 1 if batch is None or entry.reduction() is not torch.mean else extract_batch_size(batch)
-            entry.weighted += [(each, batch_size) for each in values]
-        if isinstance(value, Tensor):
-            entry.latest.update(zip([turn.key if turn else () for turn in turns], values, strict=True))
+            entry.weighted.append((block, batch_size))
+        entry.latest[turns[0].key if turns[0] else ()] = block
 
     @contextmanager
     def recording(self, everywhere: bool = False, agrees: bool = True) -> Iterator[None]:
@@ -215,19 +228,21 @@ class Logs:
         """The epoch's value grows by ``entry``, and the step's value is that of ``whole``."""
         reduction = entry.reduction()
         options = entry.options
-        values = [whole.latest[turn] for turn in sorted(whole.latest)]
-        value: Any = None if not values else values[0] if len(values) == 1 else reduction(_stack(values), dim=0)
+        blocks = [whole.latest[turn] for turn in sorted(whole.latest)]
+        value: Any = None
+        if blocks:
+            value = blocks[0][0] if len(blocks) == len(blocks[0]) == 1 else reduction(_joined(blocks), dim=0)
         step = value = value[0] if isinstance(value, tuple) else value
         size: float = 1
         if entry.is_metric:
             value = self._trainer.lightning_module.get_submodule(options["metric_attribute"])
         elif entry.weighted:
             # A float, because Lightning averages the processes' sizes and would round whole numbers down.
-            size = float(sum(size for _, size in entry.weighted))
-            if reduction is torch.mean and len(entry.weighted) > 1 and size:
-                value = _stack(value * (count / size) for value, count in entry.weighted).sum()
+            size = float(sum(len(block) * size for block, size in entry.weighted))
+            if reduction is torch.mean and size:
+                value = _weighted_mean(entry.weighted, size)
             else:
-                value = reduction(_stack(value for value, _ in entry.weighted))
+                value = reduction(_joined([block for block, _ in entry.weighted]))
         self._log(fx, name, value, batch_size=size, **options | ({} if sync else _SYNCED))
         if options["on_step"] and step is not None and step is not value:
             self._results[f"{fx}.{name}"]._forward_cache = step

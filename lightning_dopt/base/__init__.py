@@ -7,7 +7,7 @@ from lightning_dopt._engine.exchanges.ledger import Traffic
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.exchanges.neighbours import Neighbours
 from lightning_dopt._engine.exchanges.scope import Exchange
-from lightning_dopt._engine.gradients import Gradients
+from lightning_dopt._engine.gradients import Gradients, for_all_workers
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.state import PerWorker, Worker
 from lightning_dopt._lightning.hooks import ignores_weights
@@ -34,5 +34,6 @@ __all__ = [
     "Worker",
     "WorkerStrategy",
     "World",
+    "for_all_workers",
     "ignores_weights",
 ]

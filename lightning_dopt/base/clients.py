@@ -32,7 +32,7 @@ class Clients:
     @property
     def losses(self) -> dict[int, float]:
         """For each client of the cohort that trained last, its mean loss."""
-        return {client: float(loss) for client, loss in self._federation.losses.items()}
+        return dict(self._federation.losses)
 
     def samples(self, client: int) -> int:
         """The size of a client's shard."""
@@ -83,6 +83,10 @@ class Clients:
         The next client takes over its storage, so ``add`` it to an exchange or copy what you need.
         """
         return self._federation.train_clients()
+
+    def train_together(self) -> Iterator[list[Worker]]:
+        """As :meth:`train`, with all the clients that ``vectorize`` has trained side by side, for ``add_all``."""
+        return self._federation.train_groups()
 
     def train_server(self) -> None:
         """Train the server's model for one pass over the rule's ``server_data``. It comes before :meth:`train`."""

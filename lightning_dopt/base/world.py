@@ -39,7 +39,7 @@ from lightning_dopt._engine.workers.state import PerWorker, Worker
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._plain import CPU, decode
 from lightning_dopt._seeds import Stream
-from lightning_dopt._stacks import in_layout, together
+from lightning_dopt._stacks import in_layout, stack_behind, stacked, together
 from lightning_dopt.aggregators import Aggregator
 from lightning_dopt.base.clients import Clients
 from lightning_dopt.memory import EpisodicMemory
@@ -74,6 +74,7 @@ class World:
         self._roster = run.roster
         self._training = run.training
         self._turns = run.turns
+        self._step = run.step
         self._view = run.view
         self._health = run.health
         self._adjustment = run.adjustment
@@ -159,6 +160,21 @@ class World:
         owners = {p: each for each in module.optimizers.all for group in each.param_groups for p in group["params"]}
         return {name: states[owners[p]][p] for name, p in module.weights.named.items() if p in owners}
 
+    def set_optimizer_state(self, key: str, vectors: Sequence[Vector]) -> None:
+        """Copy a vector for each worker into its :meth:`optimizer_state` of that name."""
+        states = [self.optimizer_state(worker) for worker in self.workers]
+        stack = stack_behind(vectors)
+        for name in states[0]:
+            own = [each[name] for each in states]
+            rows = self._step.stack_of_state(self._module.weights.named[name], key, own)
+            if stack is not None and rows is not None:
+                rows.copy_(stack.named[name])
+                continue
+            for state, vector in zip(own, vectors, strict=True):
+                if state.get(key) is None:
+                    state[key] = torch.empty_like(vector.named[name])
+                state[key].copy_(vector.named[name])
+
     @property
     def gradient_hooks(self) -> list[str]:
         """The names of the user's hooks that may change a gradient, such as by a mask."""
@@ -178,6 +194,10 @@ class World:
     def per_worker(self, name: str, like: str = "weights", *, on_host: bool = False) -> PerWorker[Vector]:
         """As :meth:`shared`, with a vector for each worker."""
         return self._declare(name, like, False, on_host)
+
+    def scratch(self, count: int) -> list[Vector]:
+        """New vectors of zeros like the weights as they are now. They lie side by side, and are not saved."""
+        return stacked(self._rows.weights, count)
 
     def _declare(self, name: str, like: str, shared: bool, on_host: bool) -> PerWorker[Vector]:
         kind = cast(Kind, arguments.choice("like", like, _LIKE))

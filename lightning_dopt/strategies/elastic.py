@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import torch
 from typing_extensions import override
 
 from lightning_dopt.arguments import Count, Flag, declared, within
@@ -44,10 +45,17 @@ class ElasticAveraging(WorkerStrategy):
         with self.world.exchange():
             weights = [worker.weights for worker in self.world.workers]
             mean_gap = self._mean.start(weights, origin=self._centre).wait()
-            for x in weights:
-                gap = self._mean.compress_(self._gap.copy_(x).sub_(self._centre))  # so that the two pulls cancel
-                x.sub_(gap, alpha=self.moving_rate / self.world.size)
+            self._pull(weights, self.moving_rate / self.world.size)
             self._centre.add_(mean_gap, alpha=self.moving_rate)
+
+    def _pull(self, weights: list[Vector], rate: float) -> None:
+        if not isinstance(self.compression, torch.dtype):
+            for [x] in self.world.each(weights):
+                x.lerp_(self._centre, rate)
+            return
+        for x in weights:
+            gap = self._mean.compress_(self._gap.copy_(x).sub_(self._centre))  # so that the two pulls cancel
+            x.sub_(gap, alpha=rate)
 
     @override
     def consensus(self) -> Vector:

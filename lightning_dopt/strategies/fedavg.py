@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_dopt import arguments
 from lightning_dopt.aggregators import AggregatorLike
 from lightning_dopt.arguments import Count, Flag, NotNegative, OptimizerFactory, Patterns, declared, one_of, within
-from lightning_dopt.base import Batch, Gradients, Mean, Worker, WorkerStrategy
+from lightning_dopt.base import Batch, Gradients, Mean, Worker, WorkerStrategy, for_all_workers
 from lightning_dopt.partitions import PartitionLike, Share
 
 
@@ -128,8 +128,13 @@ class FedAvg(WorkerStrategy):
         if self.server_data is not None:
             clients.train_server()
         total = sum(map(self._weight_of, clients.cohort))
-        for client in clients.train():
-            self.collect(client, self._weight_of(client.index) / total)
+        if getattr(self.collect, "__func__", None) is FedAvg.collect:
+            for group in clients.train_together():
+                shares = [self._weight_of(client.index) / total for client in group]
+                self.change.add_all(group, [client.weights for client in group], clients.server.weights, shares)
+        else:
+            for client in clients.train():
+                self.collect(client, self._weight_of(client.index) / total)
         self.update_server()
 
     def collect(self, client: Worker, share: float) -> None:
@@ -149,6 +154,7 @@ class FedAvg(WorkerStrategy):
         return bool(self.proximal_mu) or not is_own
 
     @override
+    @for_all_workers
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
         if self.proximal_mu and worker.index != (server := self.world.clients.server).index:
             gradients.add_(worker.weights, alpha=self.proximal_mu, origin=server.weights)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typing_extensions import override
 
 from lightning_dopt.arguments import Count, Flag, NotNegative, Positive, declared, within
-from lightning_dopt.base import Gradients, Worker, WorkerStrategy
+from lightning_dopt.base import Gradients, Worker, WorkerStrategy, for_all_workers
 from lightning_dopt.partitions import PartitionLike
 from lightning_dopt.vector import Vector
 
@@ -69,7 +69,6 @@ class Parle(WorkerStrategy):
         self._running_means = world.per_worker("running_mean")
         self._momenta = world.per_worker("momentum", like="zeros")
         self._mean_z = world.shared("mean")
-        self._direction = world.shared("direction", like="scratch")
         self._change = world.mean("change", period=self.period)
 
     def _gamma_and_rho(self) -> tuple[float, float]:
@@ -78,6 +77,7 @@ class Parle(WorkerStrategy):
         return min(self.gamma * scope, self.gamma_max), min(self.rho * scope, self.rho_max)
 
     @override
+    @for_all_workers
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
         gamma, _ = self._gamma_and_rho()
         gradients.add_(worker.weights, alpha=gamma, origin=self._anchors[worker])
@@ -94,8 +94,8 @@ class Parle(WorkerStrategy):
             y.copy_(z)  # so that callbacks see, and edit, what travels
         with self.world.exchange():
             self._mean_z.add_(self._change.start(live, origin=self._mean_z).wait())
-            for y, a, m in zip(live, self._anchors, self._momenta, strict=True):
-                d = self._direction.copy_(a).sub_(self._mean_z).mul_(rho).sub_(y.sub_(a))
+            for y, a, m, z in self.world.each(live, self._anchors, self._momenta, self._running_means):
+                d = z.copy_(a).sub_(self._mean_z).mul_(rho).sub_(y.sub_(a))  # y holds z now, whose storage is free
                 m.mul_(self.outer_momentum).add_(d)
                 self._descend(y.copy_(a), d.add_(m, alpha=self.outer_momentum))
         for y, a, z in self.world.each(live, self._anchors, self._running_means):

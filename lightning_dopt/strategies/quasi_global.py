@@ -5,7 +5,7 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt.base import Batch, Gradients, Worker
+from lightning_dopt.base import Batch, Gradients, Worker, for_all_workers
 from lightning_dopt.strategies.graph import GraphStrategy
 
 _Settings = dict[int, tuple[float, float]]
@@ -58,17 +58,15 @@ class QuasiGlobalSGD(GraphStrategy):
         batch.train()
 
     @override
+    @for_all_workers
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
         optimizer = gradients.optimizer
         gradients.after_hooks(lambda: self._settings.update({worker.index: _settings_of(optimizer)}))
 
     def _set_momentum_buffers(self) -> None:
-        for worker in self.world.workers:
-            self._before[worker].copy_(worker.weights)
-            for name, state in self.world.optimizer_state(worker).items():
-                if state.get("momentum_buffer") is None:
-                    state["momentum_buffer"] = torch.empty_like(worker.weights.named[name])
-                state["momentum_buffer"].copy_(self._momenta[worker].named[name])
+        for before, x in self.world.each(self._before, [worker.weights for worker in self.world.workers]):
+            before.copy_(x)
+        self.world.set_optimizer_state("momentum_buffer", self._momenta)
 
     @override
     def after_step(self, step: int) -> None:

@@ -99,15 +99,12 @@ class RandomSearch(WorkerStrategy):
         # `losses` is the sum over the step's batches, which share their directions and so act as one large batch.
         self._search = world.shared_values("search", losses=None, lowest=None, forward_passes=0, scored=0, kept=0)
         self._norm = torch.zeros(())
-        self._drawn = dict[tuple[int, int], Vector]()
+        self._drawn = list[Vector]()
         if self.in_place and world.gradient_hooks:
             raise ValueError(f"`in_place` keeps no gradient for {world.gradient_hooks[0]} to see or mask. Turn it off.")
         if not self.in_place:
             self._copy = world.shared("copy", like="scratch")
             self._delta = world.shared("delta", like="scratch")
-            # A small model's directions take as long to draw again as its forward pass.
-            size = sum(weight.nbytes for weight in self._theta.named.values())
-            self._keeps_directions = world.members * self.directions * size <= 2**24
 
     def _require_equal_directions(self) -> None:
         """Every process draws every direction, and CUDA's generator gives other numbers on another model of card."""
@@ -136,11 +133,15 @@ class RandomSearch(WorkerStrategy):
         return self.world.generator("direction", self.world.step - 1, worker, direction)
 
     def _directions(self, worker: int) -> Iterator[Vector]:
-        for direction in range(self.directions):
-            self._delta.normal_(self._generator(worker, direction))
-            if self._keeps_directions:
-                self._drawn[worker, direction] = self._delta.clone()
-            yield self._delta
+        return (self._delta.normal_(self._generator(worker, direction)) for direction in range(self.directions))
+
+    def _draw_all(self) -> None:
+        """A small model's directions take as long to draw again as its forward pass, so they are kept."""
+        count = self.world.members * self.directions
+        if not self._drawn or self._drawn[0].schema is not self._copy.schema:
+            self._drawn = self.world.scratch(count) if count * self._copy.schema.nbytes <= 2**24 else []
+        for number, delta in enumerate(self._drawn):
+            delta.normal_(self._generator(*divmod(number, self.directions)))
 
     def _moves_in_place(self, worker: int) -> Generator[None, None, None]:
         """Pauses at θ ± σδ, with no copy. Each δ is drawn again for every move, and the way back is rounded."""
@@ -162,7 +163,12 @@ class RandomSearch(WorkerStrategy):
         """Every worker's losses, by direction and sign."""
         world = self.world
         losses = torch.zeros(world.members, self.directions, 2, dtype=torch.float64, device=self.root_device)
-        for k in range(world.members):
+        first, last = batch.workers.start, batch.workers.stop
+        if not self.in_place:
+            self._draw_all()
+        if own := self._drawn[first * self.directions : last * self.directions]:
+            losses[first:last] = batch.all_losses_around(own, self.sigma, self._copy)
+        for k in range(0 if own else world.members):
             if k in batch.workers and not self.in_place:
                 losses[k] = batch.losses_around(k, self._directions(k), self.directions, self.sigma, self._copy)
             elif k in batch.workers:
@@ -192,23 +198,26 @@ class RandomSearch(WorkerStrategy):
         coefficients = coefficients_of(losses.view(-1, 2), self.top, None if self.normalize else 2 * self.sigma)
         if self.normalize and not coefficients.any():
             return None
-        terms = list(zip(product(range(self.world.members), range(self.directions)), coefficients, strict=True))
+        keys = list(product(range(self.world.members), range(self.directions)))
         if self.in_place:
-            self._descend(terms, coefficients)
+            self._descend(keys, coefficients)
             return None
         estimate = self._copy.zero_()
-        for key, coefficient in terms:
-            estimate.add_(self._drawn.get(key) or self._delta.normal_(self._generator(*key)), alpha=coefficient)
+        if self._drawn:
+            estimate.add_all_(self._drawn, coefficients)
+        else:
+            for key, coefficient in zip(keys, coefficients, strict=True):
+                estimate.add_(self._delta.normal_(self._generator(*key)), alpha=coefficient)
         self._norm = estimate.norm()
         return losses.nanmean(), estimate
 
-    def _descend(self, terms: Sequence[tuple[tuple[int, int], Tensor]], coefficients: Tensor) -> None:
+    def _descend(self, keys: Sequence[tuple[int, int]], coefficients: Tensor) -> None:
         """A step of plain SGD along Σ coefficient·δ, one tensor at a time."""
         weights = self._theta.named
         groups = self.world.param_groups(frozen=False)
         for name, group in groups.items():
             weights[name].mul_(1 - group["lr"] * group["weight_decay"])
-        for direction, coefficient in terms:
+        for direction, coefficient in zip(keys, coefficients, strict=True):
             for name, delta in self._theta.noise(self._generator(*direction)):
                 if group := groups.get(name, {}):
                     weights[name].addcmul_(delta, coefficient * group["lr"], value=1 if group["maximize"] else -1)

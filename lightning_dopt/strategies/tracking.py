@@ -4,7 +4,7 @@ import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
-from lightning_dopt.base import Batch, Gradients, Worker
+from lightning_dopt.base import Batch, Gradients, Worker, for_all_workers
 from lightning_dopt.strategies.graph import GraphStrategy
 
 
@@ -56,6 +56,7 @@ class GradientTracking(GraphStrategy):
         self.world.end_exchange()
 
     @override
+    @for_all_workers
     def adjust_gradients(self, worker: Worker, gradients: Gradients) -> None:
         change = gradients.clone().sub_(self._previous[worker])
         # A loss scale skips a step whose gradient has overflowed, and the estimate must not keep that gradient.

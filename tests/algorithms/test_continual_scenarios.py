@@ -167,13 +167,30 @@ class Sized(Steady):
         return self.loss(batch)
 
 
-@pytest.mark.parametrize(("batch_size", "largest"), [(None, BATCH), (5, 5)])
+@pytest.mark.parametrize(("batch_size", "largest"), [(None, 18), (5, 5)])
 def test_replay_runs_in_bounded_batches_with_the_same_result(batch_size, largest):
     model, whole = Sized(), Sized()
     learn(model, EpisodicMemory(batch_size=batch_size), TASKS[:2], strategy={"workers": 1})
     learn(whole, EpisodicMemory(batch_size=18), TASKS[:2], strategy={"workers": 1})
     assert (max(model.sizes), max(whole.sizes)) == (largest, 18)
     assert_same(flat(model), flat(whole))
+
+
+class Hungry(Sized):
+    """Keeps 8 MB of activations for each sample."""
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss + 0 * (loss * torch.ones(len(batch[0]), 10**6, dtype=loss.dtype)).sum()
+
+
+@pytest.mark.parametrize(("batch_size", "largest"), [(2, 6), (9, 9)])
+def test_a_replayed_batch_takes_64_mb_of_activations_or_the_loaders_size(batch_size, largest):
+    model, memory = Hungry(), EpisodicMemory()
+    for task in TASKS[:2]:
+        trainer = trainer_for(memory, strategy={"workers": 1}, limit_train_batches=2)
+        trainer.fit(model, DataLoader(task, batch_size=batch_size))
+    assert model.sizes[-2:] == [largest] * 2  # 18 samples go into equal batches, of at most 8
 
 
 class Busy(Steady):

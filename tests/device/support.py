@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_dopt import _flat
 from tests.engine.toys import fit, state_of
 from tests.support import standin
 from tests.support.processes import on_processes
@@ -90,9 +91,13 @@ class Costs(pl.Callback):
 
 
 def costs_of(strategy, devices=1, module=Wide, first=0, **options):
-    """The dearest process's figures, for `strategy()` from step `first` on."""
+    """The dearest process's figures, for `strategy()` from step `first` on.
+
+    They are those of a large model, beside which the free scratch is nothing.
+    """
 
     def run():
+        _flat.FREE_SCRATCH = 0
         costs, made, last = Costs(first), strategy(), first + 7
         rounds = getattr(made, "is_federated", False)
         when = {"check_val_every_n_epoch": last} if rounds else {"val_check_interval": last}

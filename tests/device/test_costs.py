@@ -34,7 +34,7 @@ COSTS = {
     "DiLoCo in int4": (partial(diloco, compression="int4"), 2, 4.3, 0),
     "DiLoCo in fragments": (partial(diloco, period=4, fragments=4), 2, 2.3, 0),
     "elastic": (partial(dopt.ElasticAveraging, period=3), 2, 3, 0),
-    "Parle": (partial(dopt.Parle, period=3), 2, 6, 0),
+    "Parle": (partial(dopt.Parle, period=3), 2, 5, 0),
     "random search": (dopt.RandomSearch, 2, 3, 0),
     "FedAvg, a round of one client": (dopt.FedAvg, 1, 2, 4),
     "FedAvg, a round on two processes": (dopt.FedAvg, 2, 2, 9),

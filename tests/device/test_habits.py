@@ -10,12 +10,13 @@ from unittest import mock
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import lightning_dopt as dopt
 from lightning_dopt._engine.comm.transport import backend_for
 from tests.conformance.cases import CASES
-from tests.device.support import Wide, costs_of, fit_there, on_standin
+from tests.device.support import Wide, costs_of, fit_there, on_standin, rows
 from tests.engine.toys import Net, Scored, assert_same, distance, fit, loader, trained, warnings_about
 from tests.support import standin
 
@@ -313,3 +314,23 @@ def test_a_tensor_that_is_written_through_its_data_from_the_start_is_its_workers
     expected = trained(Baseline(True, 0), dopt.AllReduceSGD(workers=2), max_steps=8, devices=2)
     [actual] = on_standin(1, lambda: fit_there(Baseline(True, 0), dopt.AllReduceSGD(workers=2), max_steps=8))
     assert_same(actual, expected, 1e-12)
+
+
+def test_the_hosts_groups_for_offloading_are_made_by_their_members_alone():
+    """Under NCCL, torch has the others enter a split of the communicator that a gloo group's members never join."""
+
+    def run():
+        calls, new_group = [], dist.new_group
+
+        def recorded(ranks, **options):
+            if options.get("backend") == "gloo" and len(ranks) < 4:
+                calls.append((dist.get_rank() in ranks, options.get("use_local_synchronization")))
+            return new_group(ranks, **options)
+
+        dist.new_group = recorded
+        strategy = dopt.DiLoCo(period=2, offload=True, group_size=2)
+        fit_there(Wide(), strategy, rows(64), devices=4, max_steps=4)
+        return calls
+
+    for calls in on_standin(4, run):
+        assert set(calls) == {(True, True)}

@@ -121,7 +121,7 @@ def _is_abandoned(path: str) -> bool:
         with open(path, "r+b") as file:
             _lock(file)
     except OSError as error:
-        return not isinstance(error, BlockingIOError | FileNotFoundError)
+        return not isinstance(error, BlockingIOError | FileNotFoundError | NotADirectoryError)
     return True
 
 
@@ -145,11 +145,18 @@ def mark_unfinished(folder: str) -> None:
             Path(name, _UNFINISHED).touch()
 
 
-def abandoned_folders(beside: str, ending: str) -> Iterator[str]:
-    """Those whose names end so, which a killed job has left ``unfinished``."""
-    if (name := local_name(beside)) is not None:
-        pattern = os.path.join(glob.escape(os.path.dirname(name)), f"*{ending}", _UNFINISHED)
-        yield from map(os.path.dirname, filter(_is_abandoned, glob.glob(pattern)))
+def abandoned_folders(beside: str, ending: str) -> list[str]:
+    """Those whose names end so, which a killed job has left ``unfinished`` or empty."""
+    if (name := local_name(beside)) is None:
+        return []
+    folders = Path(name).parent.glob(f"*{ending}")
+    return [str(each) for each in folders if _is_abandoned(str(each / _UNFINISHED)) or _is_empty(each)]
+
+
+def _is_empty(folder: Path) -> bool:
+    with suppress(OSError):
+        return not os.listdir(folder)
+    return False
 
 
 def empty_folder(path: str, keeping: Collection[str] = ()) -> None:

@@ -82,7 +82,7 @@ def ours(checkpoint: dict[str, Any], path: object) -> dict[str, Any] | None:
         )
     if version == 1:
         saved = from_format_1(saved)
-    return from_format_2(saved) if version in (1, 2) else saved
+    return saved if "places" in saved["data"] else from_format_2(saved)
 
 
 def read(path: str, weights_only: bool) -> dict[str, Any]:

@@ -14,8 +14,9 @@ from torch import Tensor
 from lightning_dopt._describing import size_text
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.swaps import Swap
-from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of
-from lightning_dopt._flat import Schema, widened
+from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of, rows_at_once
+from lightning_dopt._flat import Schema, chunks, on_device, widened
+from lightning_dopt._stacks import in_runs
 from lightning_dopt.codecs import Integers
 from lightning_dopt.vector import Vector
 
@@ -39,6 +40,27 @@ def _message(rows: Packets, ranks: Sequence[int]) -> dict[int, Tensor]:
     return dict.fromkeys(ranks, rows.message()) if rows.bytes.numel() else {}
 
 
+def _encode(piece: Piece, fields: list[Tensor], values: Tensor, origin: Vector | None, error: Vector | None) -> None:
+    if origin is not None:
+        values = values - piece.of(origin).to(values.device)
+    if error is None:
+        piece.encode(values, fields)
+        return
+    owed = piece.of(error).add_(values)
+    del values
+    piece.encode(owed, fields)
+    owed.sub_(piece.decode(fields)).nan_to_num_(0, 0, 0)  # what is not finite would spoil every later message
+
+
+def _fill(target: Tensor, shares: Sequence[float] | Tensor) -> None:
+    if isinstance(shares, Tensor):
+        target.copy_(shares)
+    elif len(set(shares)) == 1:
+        target.fill_(shares[0])
+    else:
+        target.copy_(on_device(shares, target.dtype, target.device))
+
+
 class CodedSum:
     """``begin``, ``add`` for each worker, ``start`` and ``finish``. It holds its messages only for that long."""
 
@@ -54,6 +76,7 @@ class CodedSum:
         self._shares = _dealt(self._pieces, ranks) if self._in_shares else {self._rank: self._pieces}
         """The pieces that each process sums. Without shares, every process sums all."""
         self._takes_part = self._rank in ranks
+        self._rows_at_once = rows_at_once(self._pieces, channel.device)
 
     def _packets(self, pieces: Sequence[Piece], count: int) -> Packets:
         return Packets([*pieces, _WEIGHT] if pieces else [], count, self._channel.device)
@@ -71,26 +94,30 @@ class CodedSum:
             yield from zip(pieces, self._own[rank].fields[self._rows[worker]], strict=False)
 
     def add(
-        self, worker: int, vector: Vector | None, origin: Vector | None, share: float | Tensor, error: Vector | None
+        self,
+        workers: Sequence[int],
+        vectors: Sequence[Vector],
+        origin: Vector | None,
+        shares: Sequence[float] | Tensor,
+        errors: Sequence[Vector] | None,
     ) -> None:
-        """Send Q(v + e) for v = ``vector − origin``, and keep v + e − Q(v + e) in ``error``."""
-        self._missing.discard(worker)
+        """Send Q(v + e) for each v = vector − ``origin``, and keep v + e − Q(v + e) in its error."""
+        self._missing.difference_update(workers)
         device = self._channel.device
-        with self._channel.encoding(worker, self._key):
-            for piece, fields in self._own_fields(worker):
-                if vector is None:
-                    values = torch.zeros(piece.stop - piece.start, dtype=piece.part, device=device)
-                else:
-                    values = piece.of(vector).to(device)
-                if origin is not None:
-                    values = values - piece.of(origin).to(device)
-                if error is not None:
-                    values = values + piece.of(error)
-                piece.encode(values, fields)
-                if error is not None:  # what is not finite would spoil every later message
-                    torch.nan_to_num(values.sub_(piece.decode(fields)), 0, 0, 0, out=piece.of(error))
-        for packets in (each for each in self._own.values() if each.bytes.numel()):
-            packets.fields[self._rows[worker]][-1][0].fill_(share)
+        places = [self._rows[worker] for worker in workers]
+        is_run = places == list(range(places[0], places[0] + len(places)))
+        first = places[0] if is_run else 0
+        packets = self._own if is_run else {rank: self._packets(p, len(places)) for rank, p in self._shares.items()}
+        for rows, (vector, *error) in in_runs(self._rows_at_once, vectors, *([] if errors is None else [errors])):
+            own = first + rows if isinstance(rows, int) else slice(first + rows.start, first + rows.stop)
+            with self._channel.encoding(workers[rows if isinstance(rows, int) else rows.start], self._key):
+                for rank, pieces in self._shares.items():
+                    for piece, fields in zip(pieces, packets[rank].at(own), strict=False):
+                        _encode(piece, fields, piece.of(vector).to(device), origin, error[0] if error else None)
+        for rank in (rank for rank, pieces in self._shares.items() if pieces):
+            _fill(packets[rank].columns[-1][0][first : first + len(places), 0], shares)
+            if not is_run:
+                self._own[rank].bytes.index_copy_(0, on_device(places, torch.int64, device), packets[rank].bytes)
 
     def sent_by(self, worker: int) -> Vector:
         """What one of this process's workers has sent, decoded."""
@@ -103,7 +130,7 @@ class CodedSum:
         if not self._takes_part:
             return
         for worker in sorted(self._missing):  # the others expect a message from each
-            self.add(worker, None, None, 0.0, None)
+            self.add([worker], [Vector.flat(self._schema.on(self._channel.device))], None, [0.0], None)
         mine = self._shares[self._rank]
         peers = [] if self._channel.transport.isolated else self._peers
         self._theirs = {peer: self._packets(mine, len(self._senders[peer])) for peer in peers}
@@ -120,13 +147,38 @@ class CodedSum:
 
     def _totals(self) -> Iterator[tuple[Piece, Tensor]]:
         """The sum over all workers, for each piece of this process's share."""
-        by_rank = self._theirs | {self._rank: self._own[self._rank]}
-        rows = {k: row for r, each in by_rank.items() for k, row in zip(self._senders[r], each.fields, strict=True)}
+        runs = list(self._in_order())
         for index, piece in enumerate(self._shares[self._rank]):
             total = torch.zeros(piece.stop - piece.start, dtype=widened(piece.part), device=self._channel.device)
-            for _, fields in sorted(rows.items()):
-                total.addcmul_(piece.decode(fields[index]), fields[-1][0][0])
+            for fields in runs:
+                values = piece.decode(fields[index])
+                [shares] = fields[-1]
+                if values.ndim == 1:
+                    total.addcmul_(values, shares[0])
+                elif values.is_cpu:
+                    for row, share in zip(values, shares[:, 0], strict=True):
+                        total.addcmul_(row, share)
+                else:  # a scan adds in the rows' order, wherever a column lies in the piece
+                    total.add_((values * shares.to(total.dtype)).cumsum_(0)[-1])
             yield piece, total.to(piece.part)
+
+    def _in_order(self) -> Iterator[list[list[Tensor]]]:
+        """All workers' messages for this process's share, one or several at a time."""
+        by_rank = self._theirs | {self._rank: self._own[self._rank]}
+        workers = [worker for rank in by_rank for worker in self._senders[rank]]
+        order = sorted(range(len(workers)), key=workers.__getitem__)
+        if not self._shares[self._rank]:
+            return
+        if self._rows_at_once == 1:
+            rows = [row for packets in by_rank.values() for row in packets.fields]
+            yield from (rows[place] for place in order)
+            return
+        table = self._own[self._rank]
+        if self._theirs:
+            table = self._packets(self._shares[self._rank], len(workers))
+            places = on_device(order, torch.int64, self._channel.device)
+            torch.index_select(torch.cat([each.bytes for each in by_rank.values()]), 0, places, out=table.bytes)
+        yield from map(table.at, chunks(len(workers), self._rows_at_once))
 
     def _encode_share(self) -> None:
         for (piece, total), fields in zip(self._totals(), self._sums[self._rank].fields[0], strict=True):

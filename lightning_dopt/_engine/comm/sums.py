@@ -1,6 +1,8 @@
 """Weighted sums over the workers of all processes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -11,8 +13,8 @@ from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.coded import CodedSum
 from lightning_dopt._engine.comm.link import Term, Total
 from lightning_dopt._engine.comm.transport import Ranks
-from lightning_dopt._flat import Schema, chunk_width, chunks, widened
-from lightning_dopt._stacks import floats_of, together
+from lightning_dopt._flat import Schema, chunk_width, chunks, on_device, widened
+from lightning_dopt._stacks import floats_of, in_runs
 from lightning_dopt.vector import Vector
 
 
@@ -82,29 +84,35 @@ class Sum:
                 total.zero_()
         self._is_clear = True
 
-    def add(self, index: int, terms: Tensor, origin: Tensor | None, share: float, compress: bool) -> None:
-        """Add ``share`` of ``terms − origin`` to a total. ``terms`` is one worker's, or has a row for each."""
+    def add(self, index: int, terms: Tensor, origin: Tensor | None, shares: Sequence[float], compress: bool) -> None:
+        """Add its share of each term less ``origin`` to a total. ``terms`` is one worker's, or has a row for each."""
         self._is_clear = False
         total = self.totals[index]
         cast = self._channel.cast if compress else None
         wide = widened(total.dtype)
         rows = torch.atleast_2d(terms)
-        needs_copy = origin is not None or cast is not None or (rows.dtype, rows.device) != (wide, total.device)
+        factors = None if len(set(shares)) == 1 else on_device(shares, wide, self._device)[:, None]
+        is_native = (rows.dtype, rows.device) == (wide, total.device)
+        needs_copy = origin is not None or cast is not None or factors is not None or not is_native
         if len(rows) == 1 and not needs_copy and total.dtype == wide:
-            total.add_(rows[0], alpha=share)
+            total.add_(rows[0], alpha=shares[0])
             return
-        width = chunk_width(self._device, len(rows) * self._size, copies=2, rows=len(rows))
+        width = chunk_width(self._device, len(rows) * self._size, copies=wide.itemsize // 2, rows=len(rows))
         for start in range(0, len(total), width):
             chunk = slice(start, start + width)
             piece = rows[:, chunk]
-            if needs_copy:
+            if origin is not None and is_native:
+                piece = torch.sub(piece, origin[chunk].to(self._device), out=self._room("copy", wide, piece.shape))
+            elif origin is not None:
+                piece = self._through(wide, piece).sub_(origin[chunk].to(self._device))
+            elif needs_copy:
                 piece = self._through(wide, piece)
-            if origin is not None:
-                piece.sub_(origin[chunk].to(self._device))
             if cast is not None:
                 piece.copy_(self._through(cast, piece))
+            if factors is not None:
+                piece.mul_(factors)
             summed = piece[0] if len(rows) == 1 else torch.sum(piece, 0, out=self._room("sum", wide, piece.shape[1:]))
-            total[chunk].add_(summed, alpha=share)
+            total[chunk].add_(summed, alpha=shares[0] if factors is None else 1)
 
     def _room(self, name: str, dtype: torch.dtype, shape: torch.Size) -> Tensor:
         if (name, dtype) not in self._scratch or len(self._scratch[name, dtype]) < shape.numel():
@@ -161,27 +169,31 @@ class ProcessSum:
             self._coded.begin(senders)
 
     def add(self, terms: Sequence[Term], errors: Sequence[Vector] | None = None, compressed: bool = False) -> None:
-        if len({(term.origin, term.share) for term in terms}) > 1:
-            for term in terms:
-                self.add([term], errors, compressed)
-        elif terms:
-            self._add_alike(terms, compressed)
-            if self._coded is not None:
-                for term in terms:
-                    error = None if errors is None else errors[term.row]
-                    self._coded.add(term.worker, term.vector, term.origin, term.share, error)
+        for origin, run in groupby(terms, key=attrgetter("origin")):
+            self._add_alike(list(run), origin, errors, compressed)
 
-    def _add_alike(self, terms: Sequence[Term], compressed: bool) -> None:
-        """Terms with one origin and one share, whose rows can be added at once."""
-        origin = terms[0].origin
-        share = terms[0].share
-        for (vectors,) in together([term.vector for term in terms]):
-            for index, part in enumerate(self._weights.parts):
-                subtrahend = None if origin is None else origin.parts[part]
-                self._sum.add(index, vectors.parts[part], subtrahend, share, compress=not compressed)
-        for (buffers,) in together([term.buffers for term in terms]):
-            for index, floats in enumerate(floats_of(buffers), len(self._weights.parts)):
-                self._sum.add(index, floats, None, share, compress=False)
+    def _add_alike(
+        self, terms: Sequence[Term], origin: Vector | None, errors: Sequence[Vector] | None, compressed: bool
+    ) -> None:
+        """Terms with one origin, whose rows can be added at once."""
+        shares = [term.share for term in terms]
+        vectors = [term.vector for term in terms]
+
+        def of(rows: int | slice) -> list[float]:
+            return [shares[rows]] if isinstance(rows, int) else shares[rows]
+
+        if self._coded is not None:
+            own_errors = None if errors is None else [errors[term.row] for term in terms]
+            self._coded.add([term.worker for term in terms], vectors, origin, shares, own_errors)
+        else:
+            for rows, [vector] in in_runs(len(terms), vectors):
+                for index, part in enumerate(self._weights.parts):
+                    subtrahend = None if origin is None else origin.parts[part]
+                    self._sum.add(index, vector.parts[part], subtrahend, of(rows), compress=not compressed)
+        if self._buffers.schema.float_sizes:
+            for rows, [buffers] in in_runs(len(terms), [term.buffers for term in terms]):
+                for index, floats in enumerate(floats_of(buffers), len(self._weights.parts)):
+                    self._sum.add(index, floats, None, of(rows), compress=False)
 
     def start(self) -> None:
         self._sum.start(self._ranks)

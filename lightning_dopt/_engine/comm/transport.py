@@ -61,6 +61,7 @@ class Transport:
         self._groups: dict[Ranks, Any] = {self.world: None}
         self._host_groups: dict[Ranks, Any] = {}
         """Under NCCL, the gloo groups for tensors on the host."""
+        self._spare_groups: list[Any] = []
         self._streams = Streams(device)
         self._tagged = TaggedSwaps(None, self.explaining)
         self._seconds_blocked = 0.0
@@ -85,13 +86,23 @@ class Transport:
         """Let all groups, also those to come, carry tensors that are on the host."""
         if not self.nccl or self.device.type == "cpu":
             return
-        for ranks in self._groups:
-            if ranks not in self._host_groups:
-                with self.guard():
-                    self._host_groups[ranks] = dist.new_group(list(ranks), timeout=self.timeout, backend="gloo")
-                if ranks == self.world:
-                    self._tagged = TaggedSwaps(self._host_groups[ranks], self.explaining)
-                    self.measure_round_trip()
+        new = [ranks for ranks in self._groups if ranks not in self._host_groups]
+        with self.guard():
+            # torch names such a group by how many there are, which must therefore be equal in all processes.
+            for ranks in (ranks for ranks in new if ranks != self.world):
+                self._spare_groups.append(self._new_host_group((self.rank,)))
+                if self.rank in ranks:  # it has one more than the others
+                    dist.destroy_process_group(self._spare_groups.pop())
+            for ranks in new:
+                self._host_groups[ranks] = self._new_host_group(ranks if self.rank in ranks else (self.rank,))
+        if self.world in new:
+            self._tagged = TaggedSwaps(self._host_groups[self.world], self.explaining)
+            self.measure_round_trip()
+
+    def _new_host_group(self, ranks: Ranks) -> Any:
+        """Made by its members alone, since torch would have the others wait in a split of NCCL's communicator."""
+        is_part = ranks != self.world
+        return dist.new_group(list(ranks), timeout=self.timeout, backend="gloo", use_local_synchronization=is_part)
 
     def _is_queued(self, tensors: Iterable[Tensor]) -> bool:
         """Whether these go through NCCL."""
@@ -112,9 +123,11 @@ class Transport:
 
     def disconnect(self) -> None:
         made = [(ranks, self._groups.pop(ranks)) for ranks in list(self._groups) if ranks != self.world]
-        for ranks, group in (*made, *self._host_groups.items()):
-            if self.rank in ranks and not self.isolated:
+        own = [group for ranks, group in made if self.rank in ranks]
+        if not self.isolated:
+            for group in (*own, *self._host_groups.values(), *self._spare_groups):
                 dist.destroy_process_group(group)
+        self._spare_groups = []
         self._host_groups = {}
 
     def isolate(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt._flat import ALIGNMENT, Entry, Schema, regapped, rounded_up
+from lightning_dopt._flat import ALIGNMENT, Entry, Schema, coded_width, regapped, rounded_up
 from lightning_dopt.codecs import BlockCodec, Codec
 from lightning_dopt.vector import Vector
 
@@ -17,9 +17,13 @@ Format = tuple[torch.Size, torch.dtype]
 
 
 class Piece(ABC):
-    """A run of flat storage that is encoded at once, into tensors of the given ``formats``."""
+    """A run of flat storage that is encoded at once, into tensors of the given ``formats``.
+
+    If it ``takes_rows``, the values and the fields may have a row for each of several workers.
+    """
 
     formats: list[Format]
+    takes_rows = True
 
     def __init__(self, part: torch.dtype, start: int, stop: int) -> None:
         self.part = part
@@ -28,7 +32,7 @@ class Piece(ABC):
 
     def of(self, vector: Vector) -> Tensor:
         whole = vector.parts[self.part]
-        return whole if len(whole) == self.stop - self.start else whole[self.start : self.stop]
+        return whole if whole.shape[-1] == self.stop - self.start else whole[..., self.start : self.stop]
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -72,18 +76,20 @@ class Blocks(Piece):
 
     @override
     def encode(self, values: Tensor, fields: Sequence[Tensor]) -> None:
-        blocks = regapped(values, self._lengths, self._unit, self._codec.block).view(-1, self._codec.block)
+        blocks = regapped(values, self._lengths, self._unit, self._codec.block).unflatten(-1, (-1, self._codec.block))
         for field, part in zip(fields, self._codec.encode_blocks(blocks, self._lengths), strict=True):
             field.copy_(part)
 
     @override
     def decode(self, fields: Sequence[Tensor]) -> Tensor:
         blocks = self._codec.decode_blocks(fields, self._lengths, self.part)
-        return regapped(blocks.view(-1), self._lengths, self._codec.block, self._unit)
+        return regapped(blocks.flatten(-2), self._lengths, self._codec.block, self._unit)
 
 
 class OneTensor(Piece):
     """A tensor under any codec, which gets copies and so may change them. Complex numbers are given as pairs."""
+
+    takes_rows = False
 
     def __init__(self, codec: Codec, entry: Entry, device: torch.device) -> None:
         super().__init__(entry.part, entry.start, entry.stop)
@@ -150,9 +156,8 @@ def pieces_of(schema: Schema, compression: torch.dtype | Codec | None, shares: i
     entries = [entry for entry in schema.entries if entry.stop > entry.start]
     if not (isinstance(compression, BlockCodec) and is_ours(compression)):
         return [OneTensor(compression, entry, schema.device) for entry in entries]
-    # A sixteenth at a time keeps the working copies small and the kernels few.
     size = max(1, sum(schema.sizes.values()))
-    count = rounded_up(math.ceil(size / min(max(size // 16, 2**16), 2**22)), shares)
+    count = rounded_up(math.ceil(size / coded_width(schema.device, size)), shares)
     width = rounded_up(math.ceil(size / count), compression.block)
     by_part = ([entry for entry in entries if entry.part == part] for part in schema.sizes)
     return [piece for run in by_part for piece in _joined(compression, run, width, schema.device)]
@@ -185,6 +190,14 @@ def bytes_of(pieces: Sequence[Piece]) -> int:
     return sum(sum(piece.sizes) for piece in pieces)
 
 
+def rows_at_once(pieces: Sequence[Piece], device: torch.device) -> int:
+    """The workers to encode or decode together. It does not depend on how their vectors are cut into pieces."""
+    if not all(piece.takes_rows for piece in pieces):
+        return 1
+    size = sum(piece.stop - piece.start for piece in pieces)
+    return max(1, coded_width(device, size) // max(1, size))
+
+
 class Packets:
     """``count`` rows of ``bytes``, each one worker's message. ``fields[row][i]`` are the tensors of ``pieces[i]``."""
 
@@ -200,8 +213,17 @@ class Packets:
                 for raw, (shape, dtype) in zip(self.bytes.split(sizes, dim=1), formats, strict=False)
             )
             self.columns = [[next(columns) for _ in piece.formats] for piece in pieces]
+
+    @cached_property
+    def fields(self) -> list[list[list[Tensor]]]:
         rows = [[column.unbind() for column in piece] for piece in self.columns]
-        self.fields = [[[column[row] for column in piece] for piece in rows] for row in range(count)]
+        return [[[column[row] for column in piece] for piece in rows] for row in range(len(self.bytes))]
+
+    def at(self, rows: int | slice) -> list[list[Tensor]]:
+        """For each piece, the tensors of one row or of several."""
+        if isinstance(rows, int):
+            return self.fields[rows]
+        return [[column[rows] for column in piece] for piece in self.columns]
 
     def message(self, first: int = 0, count: int | None = None) -> Tensor:
         return self.bytes[first : None if count is None else first + count].view(-1)

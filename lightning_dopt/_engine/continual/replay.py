@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -180,9 +181,10 @@ class Replay:
             pairs = any(isinstance(layer, nn.BatchNorm1d) for layer in calls.module.modules())
             self._recall = Recall(self._memory, source, pairs)
         seed = _seeds.derive(self._seed, Stream.REPLAY, len(self._memory), calls.progress().updates)
-        batches = enumerate(self._recall.batches(None if self._each_task else seed))
         alone = calls.refusing_collectives(_UNEVEN) if transport.size > 1 else nullcontext()
         with alone, _seeds.preserved(transport.device), self._as_first_worker() as snapshot, torch.enable_grad():
+            self._recall.follow_memory(partial(self._activations_of, snapshot))
+            batches = enumerate(self._recall.batches(None if self._each_task else seed))
             for number, (row, samples, share) in islice(batches, transport.rank, None, transport.size):
                 _seeds.seed_globals(_seeds.derive(seed, number), transport.device)
                 loss = calls.loss(self._recall.collate(samples))
@@ -193,6 +195,22 @@ class Replay:
                             target.add_(gradient, alpha=share)
                 snapshot.restore()
             self._mask(rows, weights)
+
+    def _activations_of(self, snapshot: Snapshot, batch: Any) -> int:
+        """The bytes that autograd keeps of a step."""
+        sizes = []
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.numel() * tensor.element_size())
+            return tensor.detach()
+
+        _seeds.seed_globals(self._seed, self._transport.device)
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                self._calls.loss(batch)
+        finally:
+            snapshot.restore()
+        return sum(sizes)
 
     @contextmanager
     def _as_first_worker(self) -> Iterator[Snapshot]:

@@ -128,7 +128,7 @@ class IndexedSource(Source):
         if self.local and self.plan.steps is not None and self.plan.steps < (self.steps or 0) and stop is not None:
             stop = self.plan.steps if self.plan.steps < stop <= (self.steps or 0) else stop  # others have more
         indices = islice(self.plan.rows(epoch, start, done), None if stop is None else max(0, stop - start))
-        if tensors := Tensors.of(self.loader):
+        if tensors := Tensors.of(self.loader, self.context.transport.device):
             return (self._row_from(tensors, row, step) for step, row in enumerate(indices, done))
         tickets = (
             Ticket(derive(self.context.seed, Stream.FETCH, step, worker), batch)

@@ -66,7 +66,7 @@ class StreamSource(Source):
         if None not in (lengths := context.transport.from_all(self._length)):
             if len(set(lengths)) > 1:
                 self.local = self._is_compared = True
-            self._compare_twins()  # the steps of an epoch depend on it
+            self.compare_twins()  # the steps of an epoch depend on it
             self.steps = self._steps_for(lengths)
 
     def _steps_for(self, lengths: Sequence[int]) -> int:
@@ -94,7 +94,8 @@ class StreamSource(Source):
         self._is_compared = True
         self.local = len(set(self.context.transport.from_all(fingerprint(head)))) > 1
 
-    def _compare_twins(self) -> None:
+    def compare_twins(self) -> None:
+        """Settle whether it is ``local``, before training has read it. For all processes at once."""
         if self._is_compared:
             return
         if self._is_one_shot:
@@ -205,7 +206,7 @@ class StreamSource(Source):
         if isinstance(self.loader, Iterator):
             raise TypeError("Training batches are needed a second time, so pass a loader, not a one-shot iterator.")
         layout = self.context.layout
-        self._compare_twins()
+        self.compare_twins()
         items = plans.seeded(self.aside(), self._seed(0, (), 0))
         if self.local:
             return islice(items, len(range(layout.rank, batches, layout.processes)))
@@ -319,7 +320,7 @@ class StreamSource(Source):
             self.local = places[0]["is_local"]
             self._compared_in = places[0]["compared_in"]
             self._is_compared = True
-        self._compare_twins()
+        self.compare_twins()
         place = self._for_this_process(places, at)
         if isinstance(place, str):
             at.accept_repeat(f"The training stream can't go on from its place: {place}.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from lightning_dopt._structures import rows_of
+from lightning_dopt._structures import filled, outline_of, rows_of, tensors_of
 
 
 class StackedRow(list[Any]):
@@ -17,6 +17,24 @@ class StackedRow(list[Any]):
     def __init__(self, whole: Any, count: int) -> None:
         super().__init__(rows_of(whole, count))
         self.whole = whole
+
+    @classmethod
+    def of(cls, batches: Sequence[Any], device: torch.device) -> "StackedRow | None":
+        """For a copy to ``device`` that does not block. None unless they are alike, and only tensors on the host."""
+        first = batches[0] if len(batches) > 1 else None
+        items = first.values() if type(first) is dict else first if type(first) in (list, tuple) else [first]
+        if not all(type(item) is Tensor and item.is_cpu and not item.requires_grad for item in items or [None]):
+            return None
+        if len(set(map(outline_of, batches))) > 1:
+            return None
+        columns = zip(*map(tensors_of, batches), strict=True)
+        stacks = [torch.stack(each, out=_room(each[0], (len(each), *each[0].shape), device)) for each in columns]
+        return cls(filled(first, stacks), len(batches))
+
+
+def _room(like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Where ``like`` is. On the host it is pinned, if it is to go to another ``device``."""
+    return torch.empty(shape, dtype=like.dtype, device=like.device, pin_memory=like.is_cpu and device.type == "cuda")
 
 
 def _reads_as(dataset: Any, kind: type) -> bool:
@@ -30,13 +48,13 @@ def _reads_as(dataset: Any, kind: type) -> bool:
 class Tensors:
     """It gives what the loader would, as the loader is now."""
 
-    def __init__(self, tensors: Sequence[Tensor], subsets: Sequence[Any], pins: bool) -> None:
+    def __init__(self, tensors: Sequence[Tensor], subsets: Sequence[Any], device: torch.device) -> None:
         self._tensors = tensors
-        self._pins = pins
+        self._device = device
         self._subsets = [np.asarray(indices) for indices in subsets]
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> "Tensors | None":
+    def of(cls, loader: DataLoader[Any], device: torch.device) -> "Tensors | None":
         """None unless the loader only indexes tensors and stacks the samples, in this process."""
         is_stock = type(loader) is DataLoader and loader.collate_fn is default_collate and not loader.num_workers
         dataset: Any = loader.dataset
@@ -48,7 +66,7 @@ class Tensors:
             return None
         if not all(type(each) is Tensor and each.layout == torch.strided for each in dataset.tensors):
             return None
-        return cls(dataset.tensors, subsets, loader.pin_memory and torch.accelerator.is_available())
+        return cls(dataset.tensors, subsets, device)
 
     def batch(self, indices: Any) -> list[Tensor]:
         """``indices`` may have a row for each of several batches."""
@@ -56,10 +74,12 @@ class Tensors:
         for subset in self._subsets:
             places = subset[places]
         index = torch.from_numpy(np.where(places < 0, places + len(self._tensors[0]), places).astype(np.int64).ravel())
-        batch = [
-            each.index_select(0, index.to(each.device)).view(*places.shape, *each.shape[1:]) for each in self._tensors
-        ]
-        return [each.pin_memory() for each in batch] if self._pins else batch
+        batch = []
+        for each in self._tensors:
+            room = None if each.requires_grad else _room(each, (len(index), *each.shape[1:]), self._device)
+            rows = torch.index_select(each, 0, index.to(each.device, non_blocking=True), out=room)
+            batch.append(rows.view(*places.shape, *each.shape[1:]))
+        return batch
 
     def row(self, batches: Sequence[Any]) -> list[Any]:
         if len(batches) == 1 or len(set(map(len, batches))) > 1:

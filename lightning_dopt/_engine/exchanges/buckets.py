@@ -12,7 +12,7 @@ from lightning_dopt._engine.comm.coded import CodedSum, Senders
 from lightning_dopt._engine.comm.sums import Field, Sum
 from lightning_dopt._engine.comm.transport import Ranks
 from lightning_dopt._flat import Schema, widened
-from lightning_dopt._stacks import in_layout
+from lightning_dopt._stacks import in_layout, stack_of_row, stacked
 from lightning_dopt.vector import Vector
 
 
@@ -44,6 +44,9 @@ class Bucket(Protocol):
 
     def add(self, worker: int, gradients: Mapping[int, Tensor]) -> None: ...
 
+    def add_rows(self, workers: Sequence[int], gradients: Mapping[int, Tensor]) -> None:
+        """The gradients have a row for each of ``workers``."""
+
     def start(self) -> None: ...
 
     def finish(self, used: Collection[int]) -> None:
@@ -72,15 +75,24 @@ class PlainBucket:
 
     def add(self, worker: int, gradients: Mapping[int, Tensor]) -> None:
         for index, gradient in gradients.items():
-            view = self.views[index]
-            gradient = gradient if self._cast is None or gradient.is_complex() else gradient.to(self._cast)
-            if index in self._filled:
-                view.add_(gradient, alpha=self._share)
-            elif gradient.dtype == view.dtype:
-                torch.mul(gradient, self._share, out=view)
-            else:
-                view.copy_(gradient).mul_(self._share)
-            self._filled.add(index)
+            self._add(index, self._rounded(gradient))
+
+    def add_rows(self, workers: Sequence[int], gradients: Mapping[int, Tensor]) -> None:
+        for index, rows in gradients.items():
+            self._add(index, self._rounded(rows).sum(0, dtype=self.views[index].dtype))
+
+    def _rounded(self, gradient: Tensor) -> Tensor:
+        return gradient if self._cast is None or gradient.is_complex() else gradient.to(self._cast)
+
+    def _add(self, index: int, gradient: Tensor) -> None:
+        view = self.views[index]
+        if index in self._filled:
+            view.add_(gradient, alpha=self._share)
+        elif gradient.dtype == view.dtype:
+            torch.mul(gradient, self._share, out=view)
+        else:
+            view.copy_(gradient).mul_(self._share)
+        self._filled.add(index)
 
     def start(self) -> None:
         for index in self.views.keys() - self._filled:
@@ -108,16 +120,22 @@ class CodedBucket:
         self._sum.begin(members.senders)
 
     def add(self, worker: int, gradients: Mapping[int, Tensor]) -> None:
-        room = self._room.zero_()
+        self._add([worker], [self._room.zero_()], self._room, gradients)
+
+    def add_rows(self, workers: Sequence[int], gradients: Mapping[int, Tensor]) -> None:
+        rooms = stacked(self._schema, len(workers))
+        self._add(workers, rooms, stack_of_row(rooms[0]), gradients)
+
+    def _add(self, workers: Sequence[int], rooms: list[Vector], whole: Vector, gradients: Mapping[int, Tensor]) -> None:
         members = self._members
         for index, gradient in gradients.items():
-            self.views[index].copy_(gradient)
-        [flat] = room.tensors
-        share: float | Tensor = members.share
+            whole.named[self._names[index]].copy_(gradient)
+        [flat] = whole.tensors
+        shares: list[float] | Tensor = [members.share] * len(workers)
         if members.scale is not None:
             # The scaler must see an overflow, even if a user's codec would clip it away.
-            share = flat.div_(members.scale).sum(dtype=widened(flat.dtype)).double() * 0 + share
-        self._sum.add(worker, room, None, share, in_layout(members.errors[worker], self._schema))
+            shares = flat.div_(members.scale).sum(-1, dtype=widened(flat.dtype)).double() * 0 + members.share
+        self._sum.add(workers, rooms, None, shares, [in_layout(members.errors[k], self._schema) for k in workers])
 
     def start(self) -> None:
         self._sum.start()

@@ -14,7 +14,7 @@ from lightning_dopt._engine.exchanges.participants import Participants
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._flat import Schema
-from lightning_dopt._stacks import in_layout
+from lightning_dopt._stacks import in_layout, is_row
 from lightning_dopt.vector import Vector
 
 Result = TypeVar("Result")
@@ -54,10 +54,26 @@ class Collective(Handle, Generic[Result]):
         ``share`` is its weight in a mean. The shares of all workers should sum to one, and are equal by default.
         """
         self._require_idle()
-        self._add([worker], [vector], origin, share)
+        self._add([worker], [vector], origin, None if share is None else [share])
+
+    def add_all(
+        self,
+        workers: Sequence[Worker],
+        vectors: Sequence[Vector],
+        origin: Vector | None = None,
+        shares: Sequence[float] | None = None,
+    ) -> None:
+        """As :meth:`add` for several workers, in as few kernels as for one."""
+        self._require_idle()
+        if workers:
+            self._add(workers, vectors, origin, shares)
 
     def _add(
-        self, workers: Sequence[Worker], vectors: Sequence[Vector], origin: Vector | None, share: float | None
+        self,
+        workers: Sequence[Worker],
+        vectors: Sequence[Vector],
+        origin: Vector | None,
+        shares: Sequence[float] | None,
     ) -> None:
         self._check_entries(vectors)
         self._begin_once()
@@ -67,17 +83,17 @@ class Collective(Handle, Generic[Result]):
             self._added.add(worker.index)
         self._kind = "change" if origin is not None else self._rows.kind_of(vectors[-1])
         weights, buffers = self._schemas
-        share = 1 / len(self._participants.places) if share is None else float(share)
+        shares = [1 / len(self._participants.places)] * len(workers) if shares is None else list(map(float, shares))
         with self._channel.starting():
             origin = None if origin is None else in_layout(origin, weights)
             terms = []
-            for worker, vector in zip(workers, vectors, strict=True):
+            for worker, vector, share in zip(workers, vectors, shares, strict=True):
                 if self._participants.sends(worker):
                     flat = in_layout(vector, weights)
                     terms.append(
                         Term(worker.index, worker._row, flat, origin, in_layout(worker.buffers, buffers), share)
                     )
-                    if flat is not vector:  # it may be a copy, and those of all workers must not exist at once
+                    if flat is not vector and not is_row(flat):  # a copy, and those of all must not exist at once
                         self._include(self._participants.admit(terms))
                         terms = []
             self._include(self._participants.admit(terms))

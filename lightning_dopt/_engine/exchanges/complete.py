@@ -14,6 +14,7 @@ from lightning_dopt._engine.exchanges.neighbours import BeforeUpdate, Models, Ne
 from lightning_dopt._engine.exchanges.routes import Router
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.workers.stores import Kind
+from lightning_dopt._stacks import stacked, together
 from lightning_dopt.vector import Vector
 
 
@@ -54,13 +55,20 @@ class AllToAll(Neighbours):
         self._sum.begin(layout.places)
         self._total = None
         self._mean = None
-        terms = []
-        for row, (group, (weights, buffers)) in enumerate(models.items()):
-            if group not in self._sent:
-                self._sent[group] = Vector.flat(self._schemas[0]), Vector.flat(self._schemas[1])
-            sent, sent_buffers = self._sent[group]
-            self.compress_(sent.copy_(weights))
-            terms.append(Term(group, row, sent, self._last_mean, sent_buffers.copy_(buffers), 1 / layout.groups))
+        if not self._sent:
+            rows = zip(*(stacked(schema, len(models)) for schema in self._schemas), strict=True)
+            self._sent = dict(zip(models, rows, strict=True))
+        cast = self._channel.cast
+        for sent, weights in together([own for own, _ in self._sent.values()], [own for own, _ in models.values()]):
+            for part, values in sent.parts.items():
+                values.copy_(weights.parts[part] if cast is None else weights.parts[part].to(cast))
+        if self._schemas[1].entries:
+            for sent, buffers in together([b for _, b in self._sent.values()], [b for _, b in models.values()]):
+                sent.copy_(buffers)
+        terms = [
+            Term(group, row, sent, self._last_mean, buffers, 1 / layout.groups)
+            for row, (group, (sent, buffers)) in enumerate(self._sent.items())
+        ]
         self._sum.add(terms, compressed=True)
         self._sum.start()
 
@@ -82,15 +90,15 @@ class AllToAll(Neighbours):
         assert self._total is not None
         if self._mean is None:
             self._mean = self._total.weights if self._last_mean is None else self._last_mean.add_(self._total.weights)
-        for group, vector in vectors.items():
-            vector.sub_(self._sent[group][0].sub_(self._mean), alpha=alpha)
+        for vector, sent in together(list(vectors.values()), [self._sent[group][0] for group in vectors]):
+            vector.sub_(sent.sub_(self._mean), alpha=alpha)
 
     @override
     def _end(self, buffers: Mapping[int, Vector]) -> None:
         assert self._total is not None
         groups = self._rows.layout.groups
-        for group, own in buffers.items():
-            mix_with_mean(own, self._sent[group][1], self._total.buffers, 1 / groups, groups)
+        for own, sent in together(list(buffers.values()), [self._sent[group][1] for group in buffers]):
+            mix_with_mean(own, sent, self._total.buffers, 1 / groups, groups)
 
     @override
     def _models(self) -> tuple[float, float]:

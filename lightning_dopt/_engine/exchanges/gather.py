@@ -53,12 +53,15 @@ class Gather(Collective[dict[int, Vector]]):
 
     @override
     def _add(
-        self, workers: Sequence[Worker], vectors: Sequence[Vector], origin: Vector | None, share: float | None
+        self,
+        workers: Sequence[Worker],
+        vectors: Sequence[Vector],
+        origin: Vector | None,
+        shares: Sequence[float] | None,
     ) -> None:
-        super()._add(workers, vectors, origin, share)
+        super()._add(workers, vectors, origin, shares)
         if self._buffers is not None:
-            for worker in workers:
-                self._buffers.add(worker, worker.weights, share=share)
+            self._buffers.add_all(workers, [worker.weights for worker in workers], shares=shares)
 
     @override
     def _begin(self) -> None:

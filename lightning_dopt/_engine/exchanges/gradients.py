@@ -79,7 +79,17 @@ class GradientMean:
         for bucket in self._buckets[self._sent :]:
             self._add(bucket, worker, {index: gradients[index] for index in bucket.entries})
         if loss is not None:
-            self._losses.append(loss.detach().reshape(()).clone())
+            self._losses.append(loss.detach().reshape(1).clone())
+
+    @torch.no_grad()
+    def add_rows(self, workers: Sequence[int], gradients: Sequence[Tensor | None], losses: Tensor | None) -> None:
+        """As :meth:`add`, with a row for each of several members."""
+        for bucket in self._buckets:
+            own = {index: rows for index in bucket.entries if (rows := gradients[index]) is not None}
+            self._used.update(own)
+            bucket.add_rows(workers, own)
+        if losses is not None:
+            self._losses.append(losses.detach().reshape(-1))
 
     @torch.no_grad()
     def _add(self, bucket: Bucket, worker: int, gradients: Mapping[int, Tensor | None]) -> None:
@@ -138,7 +148,7 @@ class GradientMean:
         count = len(self._parameters)
         tail = self._last.tail
         alone = self._transport.alone(self._members.ranks)
-        loss = torch.stack(self._losses).sum() * self._members.share if self._losses else None
+        loss = torch.cat(self._losses).sum() * self._members.share if self._losses else None
         flags = [*(index in self._used for index in range(count)), loss is not None]
         if not alone:
             if all(flags):

@@ -108,7 +108,7 @@ class Mixer:
         source, rows = target
         length = source.shape[-1]
         height = math.prod(source.shape[:-1]) if rows is None else rows.shape[0]
-        width = chunk_width(self._device, self._size, copies=2, rows=height)
+        width = chunk_width(self._device, self._size, copies=max(2, source.element_size() // 2), rows=height)
         for start in range(0, length, width):
             columns = None if length <= width else slice(start, start + width)
             now = self._take(target, columns, "target", source.dtype)

@@ -20,8 +20,8 @@ _LARGEST_FOR_GAP = 512  # it takes a dense decomposition
 
 Models = dict[int, tuple[Vector, Vector]]
 """A vector and the buffers for each group that this process leads, in order."""
-BeforeUpdate = list[Callable[[ReplicaState], None]]
-"""What is due between a replica's backward pass and its optimizer's step."""
+BeforeUpdate = list[Callable[[Sequence[ReplicaState]], None]]
+"""What is due between some replicas' backward passes and their optimizer's step."""
 
 
 class Neighbours(Handle):
@@ -74,9 +74,9 @@ class Neighbours(Handle):
         self._check_count(vectors)
         due = dict(zip(self._rows.replicas, vectors, strict=True))
 
-        def add(replica: ReplicaState) -> None:
-            if replica in due:
-                self._add({replica: due.pop(replica)}, alpha)
+        def add(replicas: Sequence[ReplicaState]) -> None:
+            if now := {replica: due.pop(replica) for replica in replicas if replica in due}:
+                self._add(now, alpha)
 
         self._before_update.append(add)
         try:

@@ -7,21 +7,21 @@ from typing_extensions import override
 
 from lightning_dopt._describing import size_text
 from lightning_dopt._engine.comm.swaps import Swap
-from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of, pieces_of
+from lightning_dopt._engine.comm.wire import Packets, Piece, Plain, bytes_of, pieces_of, rows_at_once
 from lightning_dopt._engine.exchanges.handle import Declaration
 from lightning_dopt._engine.exchanges.ledger import Cost
 from lightning_dopt._engine.exchanges.mixing import Mixer, Pick, patterns_of
 from lightning_dopt._engine.exchanges.neighbours import BeforeUpdate, Models, Neighbours
 from lightning_dopt._engine.exchanges.routes import Router, Routes
 from lightning_dopt._engine.position import Position
-from lightning_dopt._flat import Schema
-from lightning_dopt._stacks import stack_behind
+from lightning_dopt._flat import Schema, is_free_scratch
+from lightning_dopt._stacks import in_runs, stack_behind
 from lightning_dopt.vector import Vector
 
 _LONG_ROW_BYTES = 2**17
 """A long row is mixed alone, which copies nothing. On a CPU it then stays in the cache, as a stack of them does not."""
 _MANY_ROWS = 32
-"""On a device, more rows than this take fewer launches as a stack, however long they are."""
+"""On a device, more rows than this take fewer launches as a stack, even if that is too large to be mixed at once."""
 
 _Inputs = tuple[Pick, Pick, list[Pick], Sequence[float]]
 """What is to be mixed, its own message, its neighbours' messages, and their weights."""
@@ -35,11 +35,12 @@ class _Messages:
         self.buffers: list[Piece] = [Plain(part, size, part) for part, size in buffers.float_sizes.items()]
         self.nbytes = bytes_of([*self.weights, *self.buffers])
         self.are_plain = all(isinstance(piece, Plain) for piece in weights)
+        self.rows_at_once = rows_at_once(weights, buffers.device)
         self._device = buffers.device
         self._pools: dict[str, Packets] = {}
 
     def pool(self, name: str, count: int) -> Packets:
-        if name not in self._pools or len(self._pools[name].fields) < count:
+        if name not in self._pools or len(self._pools[name].bytes) < count:
             self._pools.pop(name, None)
             self._pools[name] = Packets([*self.weights, *self.buffers], count, self._device)
         return self._pools[name]
@@ -91,6 +92,7 @@ class PointToPoint(Neighbours):
         self._messages = self._usual
         self._table: Packets | None = None
         self._row_of: dict[int, int] = {}
+        self._led_count = 0
         self._has_peers = False
 
     @override
@@ -104,6 +106,7 @@ class PointToPoint(Neighbours):
             self._messages = _Messages(pieces_of(self._schemas[0], None), self._schemas[1])
         received = [group for groups in routes.receives.values() for group in groups]
         self._row_of = {group: row for row, group in enumerate([*models, *received])}
+        self._led_count = len(models)
         table = self._table = self._messages.pool("table", len(self._row_of))
         self._pack(table, models, None if again else self._copies)
         self._has_peers = bool(self._messages.nbytes and (routes.sends or routes.receives))
@@ -112,25 +115,28 @@ class PointToPoint(Neighbours):
 
     def _pack(self, table: Packets, models: Models, copies: Sequence[Vector] | None) -> None:
         messages = self._messages
-        weights = stack_behind([vector for vector, _ in models.values()])
-        buffers = stack_behind([own for _, own in models.values()])
-        if messages.are_plain and copies is None and weights and (buffers or not messages.buffers):
-            stacks = [weights] * len(messages.weights) + [buffers or weights] * len(messages.buffers)
-            for piece, stack, [column] in zip(
-                [*messages.weights, *messages.buffers], stacks, table.columns, strict=True
-            ):
-                column[: len(models)].copy_(stack.parts[piece.part])
-            return
-        for group, (vector, own_buffers) in models.items():
-            copy = None if copies is None else copies[group - self._rows.replicas[0].index]
-            fields = iter(table.fields[self._row_of[group]])
-            with self._channel.encoding(group):
-                for piece, own in zip(messages.weights, fields, strict=False):
-                    piece.encode(piece.of(vector) if copy is None else piece.of(vector) - piece.of(copy), own)
-                    if copy is not None:
-                        piece.of(copy).add_(piece.decode(own))
-            for piece, own in zip(messages.buffers, fields, strict=True):
-                piece.encode(piece.of(own_buffers), own)
+        groups = list(models)
+        lists = [[vector for vector, _ in models.values()]]
+        if copies is not None:
+            lists.append([copies[group - self._rows.replicas[0].index] for group in groups])
+        needs_no_scratch = messages.are_plain and copies is None
+        length = max(1, len(groups)) if needs_no_scratch else messages.rows_at_once
+        for rows, (vector, *copy) in in_runs(length, *lists):
+            with self._channel.encoding(groups[rows if isinstance(rows, int) else rows.start]):
+                for piece, fields in zip(messages.weights, table.at(rows), strict=False):
+                    piece.encode(piece.of(vector) - piece.of(copy[0]) if copy else piece.of(vector), fields)
+                    if copy:
+                        piece.of(copy[0]).add_(piece.decode(fields))
+        if messages.buffers:
+            for rows, [buffers] in in_runs(max(1, len(groups)), [own for _, own in models.values()]):
+                for piece, fields in zip(messages.buffers, table.at(rows)[len(messages.weights) :], strict=True):
+                    piece.encode(piece.of(buffers), fields)
+
+    def _stack_pays(self, count: int) -> bool:
+        row_bytes = sum(schema.nbytes for schema in self._schemas)
+        if self._rows.device.type == "cpu":
+            return row_bytes < _LONG_ROW_BYTES
+        return count > _MANY_ROWS or is_free_scratch(4 * count * row_bytes)
 
     @override
     def _receive(self) -> None:
@@ -152,16 +158,15 @@ class PointToPoint(Neighbours):
         table = self._table
         if table is None or not routes.takes:
             return
-        stack = stack_behind(list(vectors.values())) if len(vectors) > 1 else None
-        saves_launches = self._rows.device.type != "cpu" and len(vectors) > _MANY_ROWS
-        pays = saves_launches or self._messages.nbytes < _LONG_ROW_BYTES
-        if stack is not None and isinstance(piece, Plain) and pays:
+        is_all = 1 < len(vectors) == self._led_count
+        stack = stack_behind(list(vectors.values())) if is_all and self._stack_pays(len(vectors)) else None
+        if stack is not None and piece.takes_rows:
             if routes.patterns is None:
                 routes.patterns = patterns_of(routes.takes, self._row_of, len(vectors), self._rows.device)
-            [column] = table.columns[index]
+            column = piece.decode([each[: len(self._row_of)] for each in table.columns[index]])
             for takers, givers, weights in routes.patterns:
                 others = [Pick(column, rows) for rows in givers]
-                yield Pick(stack.parts[piece.part], takers), Pick(column[: len(vectors)], takers), others, weights
+                yield Pick(piece.of(stack), takers), Pick(column[: len(vectors)], takers), others, weights
             return
         takes = {group: routes.takes[group] for group in vectors if group in routes.takes}
         needed = {*takes, *(giver for groups, _ in takes.values() for giver in groups)}

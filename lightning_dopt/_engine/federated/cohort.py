@@ -1,6 +1,7 @@
 """A round's clients as the participants of a mean or a gather."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._engine.workers.workers import Workers
+from lightning_dopt._plain import on_host
 from lightning_dopt._stacks import are_finite, floats_of, in_layout
 from lightning_dopt.vector import Vector
 
@@ -34,13 +36,12 @@ class Unaveraged:
         self._changes: dict[str, Tensor] = {}
         self._clients = 0
 
-    def add(self, client: int, buffers: Vector, share: float) -> None:
-        """Of the client that has just trained. Clients come in ascending order."""
+    def add(self, client: int, buffers: Vector, written: Mapping[str, Tensor], share: float) -> None:
+        """Of a client that has just trained."""
         self._clients += 1
-        if not self._first:
+        if not self._first or client < min(self._first):
             whole = [entry.name for entry in buffers.schema.entries if not entry.part.is_floating_point]
-            self._first[client] = {name: buffers.named[name].to("cpu", copy=True) for name in whole}
-        written = self._module.active.replica.written
+            self._first = {client: {name: buffers.named[name].clone() for name in whole}}
         for name in written.keys() & self._names:
             change = weighted_change(self._module.frozen.originals[name], [(written[name], share)])
             self._changes[name] = change.add_(self._changes.get(name, 0))
@@ -48,7 +49,8 @@ class Unaveraged:
     def apply(self, transport: Transport, buffers: Vector) -> int:
         """Bring the server's ``buffers`` and the frozen weights up to date. Returns the clients of all processes."""
         frozen = self._module.frozen
-        reports = transport.from_all((self._first, set(self._changes), self._clients))
+        own = self._first if transport.alone() else {k: on_host(entries) for k, entries in self._first.items()}
+        reports = transport.from_all((own, set(self._changes), self._clients))
         firsts, written, counts = zip(*reports, strict=True)
         if lowest := {client: whole for first in firsts for client, whole in first.items()}:
             buffers.load(lowest[min(lowest)])
@@ -116,8 +118,8 @@ class Cohort(Participants):
     @override
     def admit(self, terms: list[Term]) -> list[Term]:
         if self._unaveraged is not None:
-            for term in terms:
-                self._unaveraged.add(term.worker, term.buffers, term.share)
+            for term in sorted(terms, key=attrgetter("worker")):
+                self._unaveraged.add(term.worker, term.buffers, self._rows.replicas[term.row].written, term.share)
         if not self._holds:
             return terms
         self.held += [term._replace(vector=term.vector.clone(), buffers=self._buffers_to_hold(term)) for term in terms]

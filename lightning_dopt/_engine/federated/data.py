@@ -96,7 +96,7 @@ class RoundSource(IndexedSource):
 
     def batches_of(self, plan: Round) -> Iterator[Row]:
         """The server's batches if it trains here, and then a row for each step of each group of clients."""
-        if tensors := Tensors.of(self.loader):
+        if tensors := Tensors.of(self.loader, self.context.transport.device):
             return (tensors.row(list(row.values())) for _, row in self._indices(plan))
         ahead, behind = tee(self._indices(plan))
         batches = self.fetcher.fetch(

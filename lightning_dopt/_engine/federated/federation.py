@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, groupby, islice
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -22,26 +23,16 @@ from lightning_dopt._engine.federated.health import ServerHealth
 from lightning_dopt._engine.federated.roster import ClientRoster
 from lightning_dopt._engine.federated.rule import FederatedRule
 from lightning_dopt._engine.federated.server import Server
-from lightning_dopt._engine.federated.store import ClientStore
+from lightning_dopt._engine.federated.store import ClientStore, Outcome, Report, reports_of
 from lightning_dopt._engine.module.sandbox import keeping_metrics
 from lightning_dopt._engine.step import Passes
 from lightning_dopt._engine.training import Parts, started_in_a_turn
 from lightning_dopt._engine.turns import Turn
 from lightning_dopt._engine.workers.health import Health
 from lightning_dopt._engine.workers.roster import Roster
-from lightning_dopt._engine.workers.state import Worker
+from lightning_dopt._engine.workers.state import Worker, WorkerState
 from lightning_dopt._stacks import are_finite
 from lightning_dopt.vector import Vector
-
-
-@dataclass
-class _Report:
-    """What all processes learn of a client that has trained."""
-
-    loss: Tensor
-    finite: Tensor
-    scale: float | None
-    remembers: bool = False
 
 
 def _refuse_one_batch_for_all(turns: list[Turn], boundary: bool, passes: Passes | None) -> None:
@@ -75,7 +66,7 @@ class Federation:
         self.roster: Roster = ClientRoster(parts.workers, self.server, self._store, self._transport, parts.ledger)
         self.health: Health = ServerHealth(parts, rule.compression, self.server)
         self.train_all: Callable[[list[Turn], bool, Passes | None], None] = _refuse_one_batch_for_all
-        self.losses: dict[int, Tensor] = {}
+        self.losses: dict[int, float] = {}
         self.source = self._current_source()
         self._cohorts: list[Cohort] = []
         self._batches: Iterator[Row] = iter(())
@@ -188,8 +179,8 @@ class Federation:
 
     # Training
 
-    def _train(self, steps: dict[int, int]) -> dict[int, _Report]:
-        """Clients side by side, the longest job first. Their reports come in ascending order of the clients."""
+    def _train(self, steps: dict[int, int]) -> Outcome:
+        """Clients side by side, the longest job first."""
         self._store.load(list(steps))
         slots = self._store.loaded
         losses: dict[int, list[Tensor]] = {client: [] for client in steps}
@@ -206,24 +197,17 @@ class Federation:
                 alike = list(run)
                 stopped |= self._train_batch(alike, row if len(alike) == len(row) else [], is_last)
             for client in losses.keys() & self._turns.losses.keys():
-                losses[client].append(self._turns.losses.pop(client).reshape(()))
+                losses[client].append(self._turns.losses.pop(client))
         self._module.capture()
-        reports = {}
-        finite = are_finite([slot.replica.weights for slot in slots], self._module.device)
-        for slot, is_finite in zip(slots, finite, strict=True):
-            own = losses[slot.index]
-            loss = torch.stack(own).double().mean() if own else torch.tensor(torch.nan, dtype=torch.float64)
-            scaler = slot.replica.scaler
-            reports[slot.index] = _Report(loss, is_finite, None if scaler is None else scaler.get_scale())
-        return dict(sorted(reports.items()))
+        return Outcome(slots, losses, self._module.device)
 
-    def _train_isolated(self, steps: dict[int, int]) -> dict[int, _Report]:
+    def _train_isolated(self, steps: dict[int, int]) -> Outcome:
         """What clients leave in their attributes is dropped when they are saved."""
         with keeping_metrics(self._module) as updated, self._loop.without_loggers():
-            reports = self._train(steps)
+            outcome = self._train(steps)
         lists = [key[1] for slot in self._store.loaded for key, own in slot.attributes.items() if type(own) is list]
         self._turns.dropped.update(updated, lists)
-        return reports
+        return outcome
 
     def _train_batch(self, turns: list[Turn], row: Row, is_last: bool) -> set[int]:
         """Returns the clients that have asked to stop instead."""
@@ -254,40 +238,48 @@ class Federation:
         self._count_compute(steps, dict.fromkeys(steps, 0))
         if self._transport.rank == 0:
             self._train(steps)
-            self._store.save(set(), keeps_optimizer=True)
-            trained = self._module.active
+            [trained] = self._store.loaded
+            self._store.save(trained, set(), keeps_optimizer=True, is_sound=lambda: True)
             server.weights.copy_(trained.replica.weights)
             server.buffers.copy_(trained.buffers)
-            unaveraged.add(server.worker.index, server.buffers, 1)
+            unaveraged.add(server.worker.index, server.buffers, trained.replica.written, 1)
             self._store.loaded = []
         self._transport.broadcast([*server.weights.tensors, *server.buffers.tensors])
         unaveraged.apply(self._transport, server.buffers)
 
     def train_clients(self) -> Iterator[Worker]:
+        for slots in self._trained_slots():
+            for slot in sorted(slots, key=attrgetter("index")):
+                self._module.activate(slot)
+                yield slot.replica.worker
+
+    def train_groups(self) -> Iterator[list[Worker]]:
+        return ([slot.replica.worker for slot in slots] for slots in self._trained_slots())
+
+    def _trained_slots(self) -> Iterator[list[WorkerState]]:
         self._require_next("clients")
         server = self.server
+        nested = self._module.nested
         personal = server.personal_names() if server.personal else set()
         self._count_compute(self._round.steps, self._round.places)
-        reports: dict[int, _Report] = {}
+        outcomes = []
         for steps in self._round.client_groups(self._transport.rank):
-            trained = self._train_isolated(steps) if server.isolates_clients else self._train(steps)
-            slots = {slot.index: slot for slot in self._store.loaded}
-            for client, report in trained.items():
-                self._module.activate(slots[client])
-                self._rule_has_client = True
-                yield slots[client].replica.worker
-                self._rule_has_client = False
-                report.remembers = self._store.save(personal, server.keeps_optimizers, report.finite)
-                if self._module.nested.needs_showing and self._module.nested.has_items_of(client):
-                    report.remembers = True
-                self._refuse_own_scheduler()
-            reports |= trained
+            outcomes.append(outcome := self._train_isolated(steps) if server.isolates_clients else self._train(steps))
+            self._rule_has_client = True
+            yield self._store.loaded
+            self._rule_has_client = False
+            for slot in self._store.loaded:
+                is_sound = partial(outcome.is_finite, slot.index)
+                has_record = self._store.save(slot, personal, server.keeps_optimizers, is_sound)
+                if has_record or (nested.needs_showing and nested.has_items_of(slot.index)):
+                    outcome.remembering.add(slot.index)
+                self._refuse_own_scheduler(slot)
         self._store.loaded = []
-        self._share_reports(reports)
+        self._share_reports(reports_of(outcomes))
         self._fill_in_for_idle_processes()
 
-    def _refuse_own_scheduler(self) -> None:
-        settings = self._module.active.replica.settings
+    def _refuse_own_scheduler(self, slot: WorkerState) -> None:
+        settings = slot.replica.settings
         if not self.server.keeps_optimizers and any(space.startswith("scheduler") for space, _ in settings):
             raise RuntimeError(
                 "A client's step has stepped a scheduler, which would start afresh with each client in each round. Step"
@@ -295,12 +287,11 @@ class Federation:
                 " rate that does start afresh, set it from `batch_idx` in `on_train_batch_start`."
             )
 
-    def _share_reports(self, own: dict[int, _Report]) -> None:
+    def _share_reports(self, own: dict[int, Report]) -> None:
         store = self._store
-        on_host = {k: replace(report, loss=report.loss.cpu(), finite=report.finite.cpu()) for k, report in own.items()}
-        reports: dict[int, _Report] = {}
+        reports: dict[int, Report] = {}
         module = self._module
-        news = on_host, module.unfrozen_names(), module.own_buffers()
+        news = own, module.unfrozen_names(), module.own_buffers()
         for theirs, unfrozen, buffers in self._transport.from_all(news):
             reports |= theirs
             module.attributes.adopt(dict.fromkeys(buffers))
@@ -320,7 +311,7 @@ class Federation:
         """A process may have had no client, and still takes part in callbacks and in syncing metrics."""
         if self._shown.output is None:
             first = next(iter(self.losses.values()), None)
-            self._shown.output = {} if first is None else {"loss": first.to(self._module.device)}
+            self._shown.output = {} if first is None else {"loss": torch.full((), first, device=self._module.device)}
         if self._transport.size > 1:
             _give_empty_lists_a_shape(self._module.root, self._transport)
 

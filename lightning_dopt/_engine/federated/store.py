@@ -1,8 +1,13 @@
 """Clients that take turns in a few rows, and sit out as records on the host."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -13,12 +18,63 @@ from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.state import Worker, WorkerState
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._plain import on_host
+from lightning_dopt._stacks import are_finite, together
 from lightning_dopt.vector import Vector
 
 
 def entries_in(record: Record) -> list[dict[str, Tensor]]:
     """The dicts with a client's own entries of the model."""
     return [record["buffers"], record["replica"]["weights"], record["replica"]["written"]]
+
+
+class Report(NamedTuple):
+    """What all processes learn of a client that has trained."""
+
+    loss: float
+    finite: bool
+    scale: float | None
+    remembers: bool
+
+
+class Outcome:
+    """Of clients that have trained side by side. It stays on the device until the round is over, or somebody asks."""
+
+    def __init__(self, slots: list[WorkerState], losses: Mapping[int, list[Tensor]], device: torch.device) -> None:
+        self.steps = {slot.index: len(losses[slot.index]) for slot in slots}
+        self.scales = [slot.replica.scaler and slot.replica.scaler.get_scale() for slot in slots]
+        self.remembering: set[int] = set()
+        self.finite = are_finite([slot.replica.weights for slot in slots], device)
+        own = [loss.reshape(()) if loss.dim() else loss for slot in slots for loss in losses[slot.index]]
+        self.losses = torch.stack(own) if own else self.finite[:0]
+
+    @cached_property
+    def _flags(self) -> dict[int, bool]:
+        return dict(zip(self.steps, self.finite.tolist(), strict=True))
+
+    def is_finite(self, client: int) -> bool:
+        return self._flags[client]
+
+
+def reports_of(outcomes: list[Outcome]) -> dict[int, Report]:
+    """With one wait for the device."""
+    tensors = [tensor for each in outcomes for tensor in (each.finite, each.losses)]
+    numbers = iter(torch.cat(tensors).tolist() if tensors else ())
+    reports = {}
+    for outcome in outcomes:
+        flags = list(islice(numbers, len(outcome.steps)))
+        for (client, steps), flag, scale in zip(outcome.steps.items(), flags, outcome.scales, strict=True):
+            loss = sum(islice(numbers, steps)) / steps if steps else math.nan
+            reports[client] = Report(loss, bool(flag), scale, client in outcome.remembering)
+    return reports
+
+
+def _copy_to_all(vectors: list[Vector], source: Vector | None) -> None:
+    """None is zero."""
+    for [each] in together(vectors):
+        if source is None:
+            each.zero_()
+        else:
+            each.copy_(source)
 
 
 class ClientStore:
@@ -67,16 +123,16 @@ class ClientStore:
     def load(self, clients: list[int]) -> None:
         """Give each a slot. A client starts as the server, but for what it remembers."""
         self.loaded = self._rows.members[: len(clients)]
+        self._reset(self.loaded)
         for slot, client in zip(self.loaded, clients, strict=True):
             replica = slot.replica
-            self._reset(slot)
             slot.index = client
             replica.worker = Worker(client, replica.weights, slot.buffers, row=replica.row)
             if client in self.records:
                 codec = Records(self._rows, self._module)
                 codec.into_worker(slot, self.records[client])
                 codec.into_replica(replica, self.records[client]["replica"])
-            self._module.show(slot)
+        self._module.show(self.loaded[0])
 
     def load_server(self) -> None:
         """Between clients the module holds the server's model, and may show hooks the last client's attributes."""
@@ -87,17 +143,28 @@ class ClientStore:
             slot.attributes = {}
             slot.gradients = {}
             slot.replica.written = {}
-        self._reset(first)
+        self._reset([first])
         first.index = self._idle_index
         first.replica.worker = self._server.worker
         first.attributes = attributes
         self._module.show(first)
 
-    def _reset(self, slot: WorkerState) -> None:
+    def _reset(self, slots: list[WorkerState]) -> None:
+        """The first few."""
+        _copy_to_all([slot.replica.weights for slot in slots], self._server.weights)
+        _copy_to_all([slot.buffers for slot in slots], self._server.buffers)
+        for store in self._rows.stores.values():
+            if not store.shared and store.kind != "scratch":
+                model = self._server.buffers if store.kind == "buffers" else self._server.weights
+                _copy_to_all(store.rows[: len(slots)], model if store.follows_model else None)
+        for slot in slots:
+            self._reset_objects(slot)
+
+    def _reset_objects(self, slot: WorkerState) -> None:
         replica = slot.replica
-        replica.weights.copy_(self._server.weights)
-        slot.buffers.copy_(self._server.buffers)
-        self._reset_declared_state(replica.row)
+        for values in self._rows.values.values():
+            if not values.shared:
+                values.reset(replica.row)
         slot.attributes = {}
         slot.gradients = {}
         replica.written = {}
@@ -108,32 +175,19 @@ class ClientStore:
         replica.states = {each: copy_state(self._fresh_states.get(each, defaultdict())) for each in optimizers.all}
         replica.settings = {k: v.clone() for k, v in optimizers.settings.defaults.items() if isinstance(v, Tensor)}
 
-    def _reset_declared_state(self, row: int) -> None:
-        for store in self._rows.stores.values():
-            if store.shared or store.kind == "scratch":
-                continue
-            if store.follows_model:
-                store.rows[row].copy_(self._server.buffers if store.kind == "buffers" else self._server.weights)
-            else:
-                store.rows[row].zero_()
-        for values in self._rows.values.values():
-            if not values.shared:
-                values.reset(row)
-
     def _has_declared_state(self) -> bool:
         vectors = any(not store.shared and store.kind != "scratch" for store in self._rows.stores.values())
         return vectors or any(not values.shared for values in self._rows.values.values())
 
-    def save(self, personal: set[str], keeps_optimizer: bool, sound: Tensor | bool = True) -> bool:
-        """Save what the active client remembers, unless it is not ``sound``. Says whether there is any."""
-        slot = self._module.active
+    def save(self, slot: WorkerState, personal: set[str], keeps_optimizer: bool, is_sound: Callable[[], bool]) -> bool:
+        """Save what a client remembers, if it ``is_sound``. Says whether there is any."""
         replica = slot.replica
         if self._server.isolates_clients:
             slot.attributes = {}
             replica.scaler = None
         if not (personal or keeps_optimizer or slot.attributes or replica.scaler or self._has_declared_state()):
             return False
-        if not sound:
+        if not is_sound():
             return slot.index in self.records
 
         def own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

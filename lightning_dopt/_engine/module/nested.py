@@ -83,7 +83,6 @@ class Nested:
         """Those that have turned out to be state. A worker takes its items from there in its next turn."""
         self._gradients: dict[int, GradientOf] = {}
         self._helpers: dict[int, type] = {}
-        self._worker: int | None = None
         self._names: dict[int, str] = {}
         self._aliases: dict[str, str] = {}
         self.iterators: list[tuple[str, Any, Any]] = []
@@ -313,13 +312,15 @@ class Nested:
         has_collected = bool(grown) or any(log.has_grown() for log in self._logs.values())
         return {path: each for path, each in changed.items() if path not in grown}, has_collected
 
-    def undo(self, may_wait: bool) -> None:
+    def undo(self, worker: int | None, may_wait: bool) -> None:
         """All changes since :meth:`read`, but for what lists have collected."""
         for path, entry, before, now in list(self._rebound_entries()):
-            if not self._takes_new_list(path, entry, before, now, self._worker):
+            if not self._takes_new_list(path, entry, before, now, worker):
                 entry.put(before)
         for log in self._logs.values():
             log.undo_rewriting()
+            if log.has_grown():
+                log.follow(worker, may_wait)
         for path, contents in self._changed_contents(may_wait):
             if path in self.slots or not (self.shares_logs and has_only_grown(contents)):
                 contents.restore()
@@ -334,7 +335,6 @@ class Nested:
 
     def show(self, worker: int | None) -> None:
         """After the attributes have been shown: those of ``worker`` in its turn, or with None between steps."""
-        self._worker = worker
         for path, log in self._former_logs.items():
             if worker in log.own and self.space.get(path, ABSENT) is log.common:
                 self.space[path] = log.own[worker]

@@ -249,7 +249,7 @@ class WorkerModule:
         return [
             self.attributes.undoing(),
             self.optimizers.settings.undoing(),
-            partial(self.nested.undo, may_wait=False),
+            partial(self.nested.undo, None, may_wait=False),
         ]
 
     # Steps
@@ -300,8 +300,9 @@ class WorkerModule:
     def snapshot(self, spaces: Iterable[dict[str, Any]] = ()) -> Snapshot:
         """Of all that a forward pass may change, and of some further dicts."""
         own = [self.attributes.get(key) for key in self.attributes.defaults]
-        self.read_nested(self.active.index if self._in_step else None)
-        return Snapshot(self.root, spaces, own, partial(self.nested.undo, may_wait=self.searching > 0))
+        worker = self.active.index if self._in_step else None
+        self.read_nested(worker)
+        return Snapshot(self.root, spaces, own, partial(self.nested.undo, worker, may_wait=self.searching > 0))
 
     # State below the attributes
 

@@ -57,7 +57,7 @@ class Layers(TorchFunctionMode):
         call = func
         if func is functional.linear and len(args) > 1 and not kwargs and id(args[1]) in self._mapped:
             has_few_rows = args[0].ndim == args[1].ndim == 2 and args[0].shape[0] < args[0].shape[1]
-            call = _transposed_linear if has_few_rows else func
+            call = _transposed_linear if has_few_rows and torch.is_grad_enabled() else func
         if func in _WITH_BIAS or func in _WITH_STATISTICS:
             is_narrow = torch.is_autocast_enabled(self._device)
             return self._autocast(call, func in _WITH_BIAS, args, kwargs) if is_narrow else call(*args, **kwargs)

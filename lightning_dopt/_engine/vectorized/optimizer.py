@@ -54,6 +54,11 @@ class StackOptimizer:
             known = self._stacks[weight, key] = _Stack(like, len(self._rows.replicas))
         return known
 
+    def stack_of(self, weight: Tensor, key: str, states: Sequence[dict[str, Any]]) -> Tensor | None:
+        stack = self._stacks.get((weight, key))
+        is_in_use = stack is not None and all(map(is_, (state.get(key) for state in states), stack.rows))
+        return stack.whole if stack is not None and is_in_use else None
+
     def _gathered(self, weight: Tensor, states: Sequence[dict[str, Any]], rows: slice) -> dict[str, Tensor] | None:
         """The workers' state as one, or None if they are not at the same stage."""
         together = {}

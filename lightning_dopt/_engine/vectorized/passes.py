@@ -1,6 +1,8 @@
 """The bookkeeping around the pure step: the workers' state goes in as stacks, and what comes out goes back to them."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,13 +19,14 @@ from lightning_dopt._engine.vectorized.pure import Inputs, Outputs, PureStep
 from lightning_dopt._engine.workers.state import WorkerState
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._seeds import Stream
-from lightning_dopt._stacks import stack_of_row
+from lightning_dopt._stacks import some_rows, stack_of_row
 from lightning_dopt._structures import map_tensors, outline_of, rows_of, stack_of
 from lightning_dopt.vector import Vector
 
 
 class Result(NamedTuple):
-    outputs: list[Any]
+    output: Any
+    """With a row for each worker."""
     stacks: Stacks
     factors: Tensor | float
     """What each worker's loss was multiplied by."""
@@ -48,8 +51,6 @@ class BatchedPasses:
         self._turns = turns
         self._loop = loop
         self._pure: PureStep | None = None
-        self._slices: dict[tuple[Vector, int, int], dict[str, Tensor]] = {}
-        self.is_running = False
         refusals.check_module(self._module, loop.automatic)
 
     @property
@@ -57,7 +58,6 @@ class BatchedPasses:
         if self._pure is None or self._pure.weights is not self._module.weights:
             refusals.check_module(self._module, self._loop.automatic)
             self._pure = PureStep(self._module, self._loop.training_step)
-            self._slices = {}
         return self._pure
 
     @property
@@ -98,10 +98,7 @@ class BatchedPasses:
 
     def _rows_from(self, first: Vector, row: int, count: int) -> dict[str, Tensor]:
         """Views of ``count`` rows of the stack that ``first`` lies in."""
-        stack = stack_of_row(first)
-        if (stack, row, count) not in self._slices:
-            self._slices[stack, row, count] = {name: rows[row : row + count] for name, rows in stack.named.items()}
-        return self._slices[stack, row, count]
+        return some_rows(stack_of_row(first), row, count).named
 
     def _inputs(self, turns: list[Turn]) -> Inputs:
         first = turns[0]
@@ -133,29 +130,62 @@ class BatchedPasses:
         one = torch.ones((), device=self._rows.device)
         return torch.stack([turn.worker.replica.scaler.scale(one) for turn in turns]) * factor
 
+    @contextmanager
+    def _running(self, turns: list[Turn], unwritten: dict[str, Tensor]) -> Iterator[None]:
+        module = self._module
+        self._turns.current = turns[0]
+        self._turns.are_batched = True
+        try:
+            with (
+                refusals.explaining(module.root),
+                refusals.changing_no_shared_state(module, unwritten),
+                refusals.drawing_only_from_torch(self._turns.seeds.of(Stream.STEP, *turns[0].key), module),
+                refusals.checking_the_step(module, turns[0].index),
+            ):
+                yield
+        finally:
+            self._turns.are_batched = False
+
+    def forward(self, turns: list[Turn], weights: Vector, passes: int) -> Any:
+        """Several passes for each turn, each with a row of ``weights``. Only a turn's last pass leaves a trace.
+
+        The step may draw no random numbers, which would have to be the same in a turn's passes.
+        """
+        own = self._inputs(turns)
+
+        def for_each_pass(rows: Tensor) -> Tensor:
+            return rows[:, None].expand(-1, passes, *rows.shape[1:]).flatten(0, 1)
+
+        def of_last_pass(value: Any) -> Any:
+            return map_tensors(value, lambda rows: rows[passes - 1 :: passes])
+
+        is_alone = len(turns) == 1
+        batch = map_tensors(own.batch, lambda rows: rows[0].clone() if is_alone else for_each_pass(rows))
+        state = map_tensors(own.state, for_each_pass)
+        inputs = Inputs(len(turns) * passes, weights.named, state, {}, batch, own.index, is_alone, randomness="error")
+        with self._running(turns, {f"weights ({tensor.dtype})": tensor for tensor in weights.tensors}):
+            outputs = self.pure.forward(inputs)
+        if outputs.attributes:
+            raise refusals.refusal("the step assigns an attribute", "Keep it in a buffer")
+        logs = [call._replace(rows=of_last_pass(call.rows)) for call in outputs.logs]
+        last = replace(outputs, state=of_last_pass(outputs.state), logs=logs)
+        self._take_state(turns, own, last)
+        self._log(turns, last)
+        return outputs.output
+
     def run(self, turns: list[Turn]) -> Result:
         module = self._module
         module.reclaim()
         inputs = self._inputs(turns)
         factors = self._factors(turns)
         shared = inputs.weights if self.share_weights else {}
-        self._turns.current = turns[0]
-        self.is_running = True
-        try:
-            with (
-                refusals.explaining(module.root),
-                refusals.changing_no_shared_state(module, shared),
-                refusals.drawing_only_from_torch(self._turns.seeds.of(Stream.STEP, *turns[0].key), module),
-                refusals.checking_the_step(module, inputs.index),
-            ):
-                outputs = self.pure.forward_and_backward(inputs, factors)
-        finally:
-            self.is_running = False
+        with self._running(turns, shared):
+            outputs = self.pure.forward_and_backward(inputs, factors)
         self._take_state(turns, inputs, outputs)
         self._log(turns, outputs)
         named = module.weights.named
         stacks = {named[name]: (inputs.weights[name].detach(), rows) for name, rows in outputs.gradients.items()}
-        return Result(rows_of(outputs.output, len(turns)), stacks, factors)
+        return Result(outputs.output, stacks, factors)
 
     # Out
 
@@ -181,6 +211,3 @@ class BatchedPasses:
                 self._loop.log_for_step(name, value, *args, **kwargs)
             finally:
                 self._turns.logged_rows = None
-
-    def close(self) -> None:
-        self._slices = {}

@@ -34,7 +34,8 @@ class Inputs:
     batch: Any
     index: int
     shares_batch: bool = False
-    """Whether all rows have the same batch, which then has no rows, and the same random numbers."""
+    """Whether all rows have the same batch, which then has no rows."""
+    randomness: Literal["same", "different", "error"] = "different"
 
 
 class Log(NamedTuple):
@@ -106,8 +107,7 @@ class PureStep:
             outline = output, attributes, logged
             return [row, *tensors_of(outline)]
 
-        randomness: Literal["same", "different"] = "same" if inputs.shares_batch else "different"
-        mapped = torch.func.vmap(step, randomness=randomness)
+        mapped = torch.func.vmap(step, randomness=inputs.randomness)
         _, *results = mapped(torch.arange(inputs.count), inputs.weights | state, tensors_of(given))
         output, attributes, logged = filled(outline, results)
         for number, call in enumerate(logs):
@@ -126,7 +126,9 @@ class PureStep:
         losses = loss_in(outputs.output)
         gradients = {}
         if isinstance(losses, Tensor) and losses.numel() == inputs.count:
-            seed = torch.ones_like(losses).mul_(factors.view(losses.shape) if isinstance(factors, Tensor) else factors)
+            seed = (
+                factors.view_as(losses).to(losses) if isinstance(factors, Tensor) else torch.full_like(losses, factors)
+            )
             targets = [*(leaves[name] for name in trainable), *(self._own[name] for name in trainable)]
             try:
                 found = torch.autograd.grad(losses, targets, seed, allow_unused=True)

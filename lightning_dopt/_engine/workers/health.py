@@ -10,7 +10,7 @@ from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.loop import ModuleCalls
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.workers.workers import Workers
-from lightning_dopt._stacks import are_finite, floats_of
+from lightning_dopt._stacks import are_finite, floats_of, in_runs
 
 Suspects = dict[int, float]
 """Workers that are not finite, each with the first step at which that was noted."""
@@ -42,8 +42,9 @@ class Health:
     def _nans_in_buffers(self) -> Tensor:
         """Infinities are at home there, in masks and running extremes."""
         counts = torch.zeros_like(self._since)
-        for tensors in zip(*(floats_of(worker.buffers) for worker in self._rows.members), strict=True):
-            counts += torch.stack([tensor.isnan().sum() for tensor in tensors])
+        for rows, [buffers] in in_runs(len(counts), [worker.buffers for worker in self._rows.members]):
+            for tensor in floats_of(buffers):
+                counts[rows].add_(tensor.isnan().sum(-1))
         return counts
 
     def _allow_placeholders(self, _: object) -> None:
@@ -72,9 +73,11 @@ class Health:
 
     def note_losses(self, losses: dict[int, Tensor]) -> None:
         if losses and self._trusts_losses():
-            fine = next(iter(losses.values())).new_zeros(())
-            own = [losses.get(worker.index, fine) for worker in self._rows.members]
-            self._note(torch.stack([loss.reshape(()) if loss.dim() else loss for loss in own]).isfinite())
+            members = self._rows.members
+            fine = next(iter(losses.values()))
+            fine = fine if len(losses) == len(members) else torch.zeros_like(fine)
+            own = [losses.get(worker.index, fine) for worker in members]
+            self._note(torch.stack([loss.reshape(()) if loss.dim() else loss for loss in own]).abs() < math.inf)
 
     def suspects(self) -> Suspects:
         """It waits for the device, and gives the warnings that are due too."""

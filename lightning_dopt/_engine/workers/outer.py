@@ -47,12 +47,16 @@ class OuterOptimizer:
         Weights that none of the module's optimizers has, such as an averaged copy, simply move by their change.
         """
         trained = () if self._factory is None else self._trained() or change.named
+        if not trained and change.named.keys() == self._model.named.keys():
+            self._model.add_(change)
+            return
         for name in change.named.keys() - set(trained):
             self._model.named[name].add_(change.named[name])
         if stepped := [name for name in change.named if name in trained]:
             optimizer = self._bind(stepped)
+            change.mul_(-1)
             for name in stepped:
-                self._parameters[name].grad = change.named[name].neg_()
+                self._parameters[name].grad = change.named[name]
             optimizer.step()
             optimizer.zero_grad()
 

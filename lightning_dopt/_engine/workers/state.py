@@ -1,6 +1,7 @@
 """What a worker owns, and what a group of workers shares."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dopt._engine.module.overlay import Values
+from lightning_dopt._stacks import stack_behind
 from lightning_dopt.vector import Vector
 
 T = TypeVar("T")
@@ -28,6 +30,8 @@ class Worker:
     buffers: Vector
     leads: bool
     _row: int
+    _count = 1
+    """The workers that it stands for, whose rows follow each other."""
 
     def __init__(self, index: int, weights: Vector, buffers: Vector, leads: bool = True, row: int = 0) -> None:
         vars(self).update(index=index, weights=weights, buffers=buffers, leads=leads, _row=row)
@@ -41,10 +45,23 @@ class Worker:
         return f"Worker({self.index})"
 
 
+def as_one(workers: Sequence[Worker]) -> Worker | None:
+    """One that stands for several, with the first one's number. None unless their rows follow each other."""
+    weights = stack_behind([each.weights for each in workers])
+    buffers = stack_behind([each.buffers for each in workers])
+    if weights is None or buffers is None or len(workers) == 1:
+        return None
+    worker = Worker(workers[0].index, weights, buffers, row=workers[0]._row)
+    vars(worker)["_count"] = len(workers)
+    return worker
+
+
 class PerWorker(list[T]):
     """A list with an item for each of ``world.workers``, in their order. ``items[worker]`` is that worker's."""
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, Worker) and key._count > 1:
+            return stack_behind(super().__getitem__(slice(key._row, key._row + key._count)))  # type: ignore[arg-type]
         return super().__getitem__(key._row if isinstance(key, Worker) else key)
 
     def __setitem__(self, key: Any, item: Any) -> None:

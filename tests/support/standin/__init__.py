@@ -21,6 +21,7 @@ What it shows:
 - ``meter.syncs`` counts, by line of the calling code, each time that the host would wait: ``.item()``, a copy to the
   host, an operator whose result has a shape that depends on the data, a collective of Python objects under NCCL.
 - ``meter.live`` and ``meter.peak`` are the bytes of device storage. A copy-on-write twin is free until it is parted.
+- ``meter.kernels``, once it is set to a ``Counter``, counts the kernels that the library launches itself.
 - With ``devices=2`` the backend calls itself ``"nccl"`` and refuses host tensors. ``process_group_backend="gloo"``
   takes them, and refuses device tensors in sends and receives. Both are gloo underneath. Each process has its own
   meter, and its device is number 0.

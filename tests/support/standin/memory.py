@@ -12,15 +12,17 @@ NAME = "standin"
 DEVICE = f"{NAME}:0"
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
+_THEIRS = ("torch.autograd", "torch.optim", "torch.nn", "torch._functorch", "tests.device")
 _aten, _is_cow = torch.ops.aten, torch._C._is_cow_tensor
 
 
 class Meter:
-    """This process's host syncs by ``file:line``, and its bytes on the device."""
+    """This process's host syncs by ``file:line``, its bytes on the device, and the library's kernels by file."""
 
     def __init__(self):
         self.syncs = Counter()
         self.live = self.peak = 0
+        self.kernels = None  # set it to a Counter to count
 
     def reset(self):
         """Forget the syncs, and measure the peak from here."""
@@ -31,6 +33,15 @@ class Meter:
         while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(("torch.", f"{__package__}.")):
             frame = frame.f_back
         self.syncs[f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"] += 1
+
+    def note_kernel(self):
+        """A kernel is the library's own unless a module, autograd, an optimizer or a test launched it."""
+        frame = sys._getframe()
+        while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_THEIRS):
+            if module.startswith("lightning_dopt") and frame.f_code.co_name != "__torch_function__":
+                self.kernels[module] += 1
+                return
+            frame = frame.f_back
 
     def grow(self, nbytes):
         self.live += nbytes

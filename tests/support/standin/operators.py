@@ -26,6 +26,7 @@ _libraries = []  # a registration lasts as long as its library
 _device_generators = weakref.WeakValueDictionary()  # by address, since a kernel is handed another Python object
 
 _METADATA_ONLY = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"}
+_NO_KERNEL = {"empty", "empty_strided", "set_", "resize_", "_local_scalar_dense"}
 _COPIES = {"copy_", "_to_copy"}
 _HOST_INDICES = {"index", "index_put_", "_index_put_impl_"}
 _WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
@@ -55,6 +56,8 @@ def _run(op, *args, **kwargs):
     if name in _METADATA_ONLY or name == "set_" and len(args) > 1:
         return op.redispatch(CPU_KERNEL, *args, **kwargs)
     _check_devices(op, name, args, kwargs)
+    if meter.kernels is not None and name not in _NO_KERNEL:
+        meter.note_kernel()
     target = kwargs.get("device") or (args[0].device if name in _COPIES else torch.device(DEVICE))
     if name in _WAITS or target.type == "cpu":
         meter.note_sync()

@@ -38,6 +38,7 @@ nav:
       - compression.md
       - checkpoints.md
       - clusters.md
+      - sharding.md
       - gpus.md
       - examples.md
       - compatibility.md

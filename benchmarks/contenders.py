@@ -43,6 +43,7 @@ def lightning(
     strategy: Callable[..., Any] | None = None,
     precision: Any = None,
     compile_mode: str | None = None,
+    kind: type[Classifier] = Classifier,
     **arguments: Any,
 ) -> None:
     """``Trainer.fit`` with ``strategy(**arguments)``, or with none."""
@@ -60,7 +61,7 @@ def lightning(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    module = Classifier(workload)
+    module = kind(workload)
     if compile_mode:
         module.network.compile(mode=compile_mode)
     trainer.fit(module, workload.loader())

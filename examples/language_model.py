@@ -9,6 +9,8 @@ On two sites, with one line at each (docs/clusters.md explains the variables). T
     HEAD=10.77.0.1 ADDRESS=10.77.0.1 NODES=2 examples/cluster/torchrun.sh examples/language_model.py --text books.txt
     HEAD=10.77.0.1 ADDRESS=10.77.0.2 NODES=2 examples/cluster/torchrun.sh examples/language_model.py --text books.txt
 
+With --shard, each site's GPUs hold one model between them.
+
 With NODES=2:4 the run goes on when a site is lost, and takes in a new one whose disk is empty.
 """
 
@@ -110,6 +112,7 @@ def main(argv: Sequence[str] | None = None) -> float:
     parser.add_argument("--text", type=Path, help="a file that every host has; by default Python's manual")
     parser.add_argument("--checkpoints", type=Path, default="runs/language_model", help="a folder on this host")
     parser.add_argument("--workers", type=int, help="by default one for each process that is there")
+    parser.add_argument("--shard", action="store_true", help="spread the model over each host's processes")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--period", type=int, default=20, help="steps of a round; a multiple of 4")
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
@@ -126,6 +129,8 @@ def main(argv: Sequence[str] | None = None) -> float:
     nodes, devices = (int(os.environ.get(name, 1)) for name in ("GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     strategy = DiLoCo(
         workers=options.workers or nodes * devices,
+        shard=options.shard,
+        group_size="node" if options.shard else 1,
         period=options.period,
         fragments=2,
         delay=options.period // 4,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_dopt._flat import chunk_width
+from lightning_dopt._shards import local_of
 
 Digest = tuple[torch.Size, torch.dtype, int]
 Name = TypeVar("Name")
@@ -54,6 +55,7 @@ def _hash(tensor: Tensor, factors: Tensor, width: int) -> Tensor:
 
 def digests(tensors: Mapping[Name, Tensor]) -> dict[Name, Digest]:
     """For each tensor, a value that any change of its bits changes. It waits for each device once."""
+    tensors = {name: local_of(tensor) for name, tensor in tensors.items()}
     hashes: dict[Name, int] = {}
     for device in {tensor.device for tensor in tensors.values() if tensor.numel()}:
         here = {name: tensor.detach() for name, tensor in tensors.items() if tensor.numel() and tensor.device == device}

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from lightning_dopt._shards import Cut, is_sharded, local_of
 
 # Vectorised kernels round differently at different alignments, and results must not depend on the layout.
 ALIGNMENT = 64
@@ -46,13 +48,18 @@ class Entry(NamedTuple):
 
 
 class Schema:
-    """The places of named tensors in flat storage. Strides (channels_last) are kept."""
+    """The places of named tensors in flat storage. Strides (channels_last) are kept.
 
-    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+    Of a sharded tensor it places this process's rows, and ``cuts`` says how that is spread.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device, cuts: Mapping[str, Cut] = {}) -> None:
+        self.cuts = {name: Cut.of(tensor) for name, tensor in tensors.items() if is_sharded(tensor)}
+        self.cuts |= {name: cut for name, cut in cuts.items() if name in tensors}
         self.device = device
         self.entries: list[Entry] = []
         self.sizes: dict[torch.dtype, int] = {}
-        for name, tensor in tensors.items():
+        for name, tensor in zip(tensors, map(local_of, tensors.values()), strict=True):
             part = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
             start = self.sizes.get(part, 0)
             nbytes = tensor.numel() * tensor.element_size()
@@ -73,7 +80,16 @@ class Schema:
             return self
         twin = copy.copy(self)
         twin.device = device
+        vars(twin).pop("whole", None)
         return twin
+
+    @cached_property
+    def whole(self) -> "Schema":
+        """What it would be without shards."""
+        if not self.cuts:
+            return self
+        shapes = {e.name: (self.cuts[e.name].shape if e.name in self.cuts else e.shape, e.dtype) for e in self.entries}
+        return Schema({n: torch.empty(s, dtype=dtype, device="meta") for n, (s, dtype) in shapes.items()}, self.device)
 
     def starts_of(self, some: "Schema") -> dict[torch.dtype, int] | None:
         """Where the entries of ``some`` begin here, if for each dtype they lie side by side as they do there."""
@@ -93,7 +109,7 @@ class Schema:
         if len(chosen) == len(self.entries):
             return self
         shapes = {e.name: torch.empty_strided(e.shape, e.stride, dtype=e.dtype, device="meta") for e in chosen}
-        return Schema(shapes, self.device)
+        return Schema(shapes, self.device, self.cuts)
 
 
 def with_own_storage(view: Tensor) -> Tensor:

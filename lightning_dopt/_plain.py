@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_dopt._shards import as_piece, is_sharded, local_of
+
 CPU = torch.device("cpu")
 _TAG = "__dopt__"
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
@@ -39,6 +41,12 @@ def encode(value: Any, device: torch.device = CPU, copy: bool = True, depth: int
 
     if value is None or kind in (bool, int, float, complex, str, bytes, torch.device, torch.dtype, torch.Size):
         return value
+    if is_sharded(value):
+        if value.ndim and all(
+            each.is_shard(0) or size == 1 for each, size in zip(value.placements, value.device_mesh.shape, strict=True)
+        ):
+            return as_piece(local_of(value).detach().to(CPU, copy=copy), len(value))
+        value = value.full_tensor()
     if isinstance(value, Tensor):
         tensor = value.detach().to(CPU, copy=copy)
         tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
@@ -222,5 +230,9 @@ def checksum(value: Any) -> int:
 
 
 def on_host(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
+    """A sharded tensor gives a piece, as in :func:`encode`."""
     # torch.save refuses a complex view beside real views of the same storage.
-    return {name: tensor.detach().to("cpu", copy=copy or tensor.is_complex()) for name, tensor in tensors.items()}
+    return {
+        name: encode(t, copy=copy) if is_sharded(t) else t.detach().to("cpu", copy=copy or t.is_complex())
+        for name, t in tensors.items()
+    }

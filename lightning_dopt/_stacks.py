@@ -1,12 +1,15 @@
 """Vectors in flat storage, and those of several workers as the rows of one tensor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_dopt._flat import Schema, widened
+from lightning_dopt._plain import on_host
+from lightning_dopt._shards import as_piece, local_of
 from lightning_dopt.vector import Vector
 
 
@@ -26,6 +29,20 @@ def stacked(schema: Schema, count: int) -> list[Vector]:
         vector._row = row
         vectors.append(vector)
     return vectors
+
+
+def as_views(schema: Schema, tensors: Mapping[str, Tensor]) -> Vector:
+    """The entries of ``schema`` in the memory of ``tensors``, which may be sharded."""
+    vector = Vector({name: local_of(tensors[name]) for name in schema.names})
+    vector._cuts = schema.cuts
+    return vector
+
+
+def on_host_in_pieces(vector: Vector, copy: bool) -> dict[str, Any]:
+    """Its entries for a checkpoint."""
+    cuts = vector._cuts
+    named = on_host(vector.named, copy)
+    return named | {name: as_piece(named[name], cut.shape[0]) for name, cut in cuts.items()}
 
 
 def stack_of_row(vector: Vector) -> Vector:

@@ -79,7 +79,9 @@ def real(name: str, value: Any, interval: str = "(0, inf)") -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    """True or False."""
+    """True or False, also as a word."""
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.strip().lower(), value)
     if value not in (True, False):
         raise TypeError(f"`{name}` must be True or False, not {value!r}.")
     return bool(value)

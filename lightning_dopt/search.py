@@ -1,10 +1,13 @@
 """The arithmetic of random search."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_dopt.vector import Vector
 
 
 def coefficients_of(losses: Tensor, top: int | None, scale: Tensor | float | None) -> Tensor:
@@ -23,6 +26,18 @@ def coefficients_of(losses: Tensor, top: int | None, scale: Tensor | float | Non
         scale = (deviations.square().sum() / (2 * count)).sqrt()
         kept &= scale > 0
     return torch.where(kept, (losses[:, 0] - losses[:, 1]) / (scale * count), 0)
+
+
+def descend(
+    weights: Vector, groups: Mapping[str, Any], generators: Iterable[torch.Generator], coefficients: Tensor
+) -> None:
+    """A step of plain SGD with these ``groups`` of settings along Σ coefficient·δ, one tensor at a time."""
+    for name, group in groups.items():
+        weights.named[name].mul_(1 - group["lr"] * group["weight_decay"])
+    for generator, coefficient in zip(generators, coefficients, strict=True):
+        for name, delta in weights.noise(generator):
+            if group := groups.get(name, {}):
+                weights.named[name].addcmul_(delta, coefficient * group["lr"], value=1 if group["maximize"] else -1)
 
 
 def sum_of_known(a: Tensor, b: Tensor) -> Tensor:

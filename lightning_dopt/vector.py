@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_dopt import arguments
 from lightning_dopt._flat import Entry, Schema, chunk_width, widened, with_own_storage
+from lightning_dopt._shards import Cut, local_of
 
 Scalar = float | Tensor
 
@@ -24,13 +25,15 @@ class Vector:
         tensors: The entries. They are not copied, so a change to the vector is a change to them.
 
     Attributes:
-        named: The entries by name.
+        named: The entries by name. In a sharded group they are this process's rows. The methods then still give what
+            they would on whole tensors, but all processes of the group must call ``dot``, ``norm`` and ``map``.
     """
 
     _stack: "Vector | None" = None
     """For a worker's vector: that of all of the process's workers, of which this is the ``_row``."""
     _row = 0
     _has_rows = False
+    _cuts: Mapping[str, Cut] = {}
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.parts: dict[torch.dtype, Tensor] = {}
@@ -42,12 +45,14 @@ class Vector:
         """A vector in flat storage, where an operation is one kernel for each dtype. By default it is zero."""
         vector = cls.__new__(cls)
         vector.schema = schema
+        if schema.cuts:
+            vector._cuts = schema.cuts
         vector.parts = schema.zeros() if parts is None else parts
         return vector
 
     @cached_property
     def schema(self) -> Schema:
-        return Schema(self.named, self.views[0].device if self.views else torch.device("cpu"))
+        return Schema(self.named, self.views[0].device if self.views else torch.device("cpu"), self._cuts)
 
     @cached_property
     def named(self) -> dict[str, Tensor]:
@@ -65,6 +70,11 @@ class Vector:
     @cached_property
     def pointers(self) -> list[int]:
         return [view.data_ptr() for view in self.separate]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The numbers in each entry, also those that other processes of a sharded group hold."""
+        return {entry.name: entry.shape.numel() for entry in self.schema.whole.entries}
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -117,19 +127,32 @@ class Vector:
         """The entries with exactly these names. They are not copied."""
         vector = Vector({name: self.named[name] for name in names})
         vector._has_rows = self._has_rows
+        vector._cuts = {name: cut for name, cut in self._cuts.items() if name in vector.named}
         return vector
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Vector":
         """A new vector with ``function`` of each entry, which must keep its shape."""
-        return Vector.flat(self.schema).copy_(Vector({name: function(tensor) for name, tensor in self.named.items()}))
+        results = {}
+        for name, tensor in self.named.items():
+            if cut := self._cuts.get(name):
+                results[name] = cut.own_rows(function(cut.spread(tensor).full_tensor())).clone()
+            else:
+                results[name] = function(tensor)
+        return Vector.flat(self.schema).copy_(Vector(results))
+
+    def _refuse_shards(self, method: str) -> None:
+        if self._cuts:
+            raise RuntimeError(f"`{method}` needs the whole model, which no process of a sharded group has.")
 
     def flatten(self) -> Tensor:
         """A copy of all entries as one row of real numbers, in their widest dtype."""
+        self._refuse_shards("flatten")
         rows = [_real(view).reshape(-1) for view in self.views]
         return torch.cat(rows) if rows else torch.zeros(0, device=self.schema.device)
 
     def unflatten(self, row: Tensor) -> "Vector":
         """A new vector like this one with the numbers of ``row``: the inverse of :meth:`flatten`."""
+        self._refuse_shards("unflatten")
         result = Vector.flat(self.schema)
         targets = [_real(view) for view in result.views]
         for target, piece in zip(targets, row.split([target.numel() for target in targets]), strict=False):
@@ -145,6 +168,9 @@ class Vector:
     def load(self, values: Mapping[str, Tensor]) -> "Vector":
         """Copy in those of ``values`` that are entries of this vector, by name and shape."""
         for name, value in values.items():
+            if name in self._cuts:
+                value = local_of(value)
+                value = self._cuts[name].own_rows(value) if value.shape == self._cuts[name].shape else value
             if name in self.named and value.shape == self.named[name].shape:
                 self.named[name].copy_(value.detach())
         return self
@@ -200,7 +226,7 @@ class Vector:
 
     def normal_(self, generator: torch.Generator) -> "Vector":
         """Draw every entry from the standard Gaussian."""
-        if self.parts:
+        if self.parts and not self._cuts:
             for entry in self.schema.entries:
                 self._run_of(entry).normal_(generator=generator)
         else:
@@ -210,13 +236,14 @@ class Vector:
 
     def noise(self, generator: torch.Generator) -> Iterator[tuple[str, Tensor]]:
         """What :meth:`normal_` would draw, entry by entry with its name. Each tensor overwrites the one before it."""
-        for entry in self.schema.entries:
+        for entry in self.schema.whole.entries:
             room = self._room_for_noise[entry.part][: entry.stop - entry.start]
-            yield entry.name, entry.shaped(room.normal_(generator=generator))
+            noise = entry.shaped(room.normal_(generator=generator))
+            yield entry.name, self._cuts[entry.name].own_rows(noise) if entry.name in self._cuts else noise
 
     @cached_property
     def _room_for_noise(self) -> dict[torch.dtype, Tensor]:
-        entries = self.schema.entries
+        entries = self.schema.whole.entries
         device = self.schema.device
         largest = {part: max(e.stop - e.start for e in entries if e.part == part) for part in self.schema.sizes}
         return {part: torch.empty(size, dtype=part, device=device) for part, size in largest.items()}
@@ -226,6 +253,13 @@ class Vector:
         if self._has_rows:
             products = (_real(mine).double() * _real(theirs) for mine, theirs in self._operands(other))
             return torch.stack([each.reshape(len(each), -1).sum(1) for each in products]).sum(0)
+        if not self._cuts:
+            return self._own_dot(other)
+        total = self.only(self._cuts)._own_dot(other)
+        next(iter(self._cuts.values())).sum_(total)
+        return total + self.only(name for name in self.named if name not in self._cuts)._own_dot(other)
+
+    def _own_dot(self, other: "Vector") -> Tensor:
         total = torch.zeros((), dtype=torch.float64, device=self.schema.device)
         width = chunk_width(self.schema.device, sum(self.schema.sizes.values()), copies=4)
         for pair in self._operands(other):

@@ -109,7 +109,7 @@ def texts_of(modules):
 def test_the_engines_folders_are_those_that_the_manual_describes():
     folders = {module.parts[1] for module in MODULES if module.parts[0] == "_engine" and len(module.parts) > 2}
     manual = (PACKAGE.parent / "docs/architecture.md").read_text(encoding="utf-8")
-    expected = "checkpoint comm continual data exchanges federated module vectorized workers"
+    expected = "checkpoint comm continual data exchanges federated module sharded vectorized workers"
     assert sorted(folders) == expected.split()
     assert [folder for folder in folders if f"| `{folder}/` |" not in manual] == []
 

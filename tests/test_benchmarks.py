@@ -21,6 +21,7 @@ from benchmarks import (
     projection,
     random_search,
     report,
+    sharding,
     simulated_links,
     simulation,
     slow_links,
@@ -150,6 +151,11 @@ def test_random_search_sends_a_few_bytes_for_any_model():
     cases = report.grouped(rows)
     assert [len(group) for group in cases.values()] == [3, 3, 4, 2]
     assert all(0 < min(row["bytes"]) < 10_000 for row in cases["traffic"])
+
+
+def test_the_sharding_benchmark_runs_beside_lightnings_strategy():
+    rows = rows_of(sharding, "--steps", "1", "--layers", "2", "--width", "8")
+    assert [row["method"].split(",")[0] for row in rows] == ["ModelParallelStrategy", *["AllReduceSGD"] * 2, "DiLoCo"]
 
 
 def test_both_projections_give_the_same_gradient():

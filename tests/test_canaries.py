@@ -555,10 +555,38 @@ def test_torchs_quick_label_is_shown_by_the_profiler():
     assert "ours" in [event.name for event in finished.events()]
 
 
+@canary("_limits _parse_ckpt_path")
+def test_a_fit_resolves_its_checkpoint_path_and_limits_its_combined_loader():
+    assert in_first_batch(lambda trainer, _: trainer.fit_loop._combined_loader._limits, limit_train_batches=3) == [3]
+    trainer = quiet_trainer(max_steps=1)
+    with spy(trainer._checkpoint_connector, "_parse_ckpt_path") as parse:
+        trainer.fit(Net(), loader())
+    assert parse.call_args.args[:2] == ("fit", None)
+
+
+@canary("_device_mesh _collect_rank_zero_results")
+def test_a_module_keeps_its_mesh_a_strategy_its_optimizers_and_a_launcher_takes_the_state_dict():
+    module = Net()
+    module._device_mesh = mesh = object()
+    assert module.device_mesh is mesh
+    assert in_first_batch(lambda trainer, _: trainer.strategy._optimizers is trainer.optimizers)
+    assert "lightning_module.state_dict()" in inspect.getsource(_MultiProcessingLauncher._collect_rank_zero_results)
+
+
 # The list itself
 
 # Names that both the library and Lightning happen to use, each for something of its own.
-COINCIDENCES = {"_callbacks", "_device", "_module", "_run", "_samples", "_start", "_strategy", "_trainer"}
+COINCIDENCES = {
+    "_callbacks",
+    "_device",
+    "_module",
+    "_optimizers",
+    "_run",
+    "_samples",
+    "_start",
+    "_strategy",
+    "_trainer",
+}
 OUTSIDE_THE_ADAPTER = {"_reductions", "_step_supports_amp_scaling", "_version"}
 
 

@@ -14,6 +14,7 @@ from lightning_dopt._engine.module.binding import Binding
 from lightning_dopt._engine.module.optimizers import loss_scale
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.state import ReplicaState, Worker
+from lightning_dopt._shards import local_of
 from lightning_dopt._stacks import zero_stack
 from lightning_dopt.vector import Vector
 
@@ -45,7 +46,9 @@ class Gradients:
         self._scale = scale
         self._rows = rows
         self._deferred: list[Callable[[], None]] = []
-        self._all = named or partial(dict, {name: p.grad for name, p in weights.named.items() if p.grad is not None})
+        self._all = named or partial(
+            dict, {name: local_of(p.grad) for name, p in weights.named.items() if p.grad is not None}
+        )
 
     @cached_property
     def _stepped(self) -> Named:
@@ -64,8 +67,12 @@ class Gradients:
         missing = [name for name, weight in self._stepped.items() if weight.requires_grad and name not in self._named]
         if missing and self._named and not isinstance(self.optimizer, SparseAdam):
             differs = [(vector.named[name] != (0 if origin is None else origin.named[name])).any() for name in missing]
-            for name in compress(missing, torch.stack(differs).tolist()):
-                self._named[name] = self._weights[name].grad = torch.zeros_like(self._weights[name])
+            counts = torch.stack(differs).int()
+            if self._schema.cuts:
+                next(iter(self._schema.cuts.values())).sum_(counts)
+            for name in compress(missing, counts.tolist()):
+                self._weights[name].grad = zeros = torch.zeros_like(self._weights[name])
+                self._named[name] = local_of(zeros)
         return self
 
     def after_hooks(self, call: Callable[[], None]) -> None:
@@ -97,7 +104,7 @@ class Gradients:
 def for_all_workers(hook: Hook) -> Hook:
     """Marks an ``adjust_gradients`` that does the same for every worker, by the methods of vectors alone.
 
-    Under ``vectorize`` it is then called once, with a worker whose vectors and state stand for all at once.
+    Where the workers run as one step it is then called once, with a worker whose vectors and state stand for all.
     A ``norm`` then has a number for each, which ``zero_unless_`` takes.
     """
     hook.for_all_workers = True  # type: ignore[attr-defined]

@@ -39,6 +39,8 @@ class Groups:
 
     needed_from = 2
     """The size of a group from which a step has to go through :meth:`passes`."""
+    refuse_if: Callable[[Tensor, str], None]
+    """Raises an error if a boolean tensor is true, at the latest when the run next waits for the device."""
 
     def __init__(
         self, workers: Workers, turns: Turns, loop: TrainingLoop, scopes: Scopes, ledger: Ledger, channel: Channel
@@ -248,6 +250,9 @@ class Groups:
             backward(*args, **kwargs)
         with torch.no_grad():
             self._finish(mean, worker.replica, {worker.index: self._gradients()}, [args[0].new_zeros(())])
+
+    def take_saved_gradients(self) -> None:
+        """Once the members have those of a step that a checkpoint has cut in two."""
 
     def close(self) -> None:
         self._means = {}

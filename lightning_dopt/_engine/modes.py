@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
+from lightning_dopt._engine.comm.agreement import Rendezvous
+from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.link import Link
 from lightning_dopt._engine.comm.process_link import ProcessLink
 from lightning_dopt._engine.comm.transport import Transport
@@ -16,9 +18,13 @@ from lightning_dopt._engine.forward import Forward
 from lightning_dopt._engine.gradients import Adjustment
 from lightning_dopt._engine.groups import Groups
 from lightning_dopt._engine.loop import TrainingLoop
+from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.one_group import OneGroup
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.schedule import Schedule
+from lightning_dopt._engine.sharded.groups import ShardedGroups
+from lightning_dopt._engine.sharded.link import ShardLink
+from lightning_dopt._engine.sharded.module import Peers, ShardedModule
 from lightning_dopt._engine.step import Step
 from lightning_dopt._engine.turns import Turns
 from lightning_dopt._engine.vectorized.directions import BatchedForward
@@ -39,7 +45,8 @@ class Modes:
     forward: Callable[[Workers, Turns, Groups, TrainingLoop], Forward]
     at_once: int
     """The most workers whose passes are in memory at a time."""
-    groups: type[Groups]
+    groups: Callable[..., Groups]
+    module: Callable[..., WorkerModule]
     gradient_compression: torch.dtype | Codec | None
 
 
@@ -54,5 +61,16 @@ def modes_of(rule: Rule) -> Modes:
         forward=partial(BatchedForward, limit=at_once) if rule.vectorize else Forward,
         at_once=at_once,
         groups=OneGroup if has_one_model else Groups,
+        module=WorkerModule,
         gradient_compression=rule.compression if has_one_model else None,
+    )
+
+
+def with_shards(modes: Modes, rendezvous: Rendezvous, layout: Layout) -> Modes:
+    peers = Peers(rendezvous.transport, has_several_groups=modes.schedule.held(layout).groups > 1)
+    return replace(
+        modes,
+        link=ShardLink,
+        groups=partial(ShardedGroups, rendezvous=rendezvous),
+        module=partial(ShardedModule, peers=peers),
     )

@@ -13,15 +13,17 @@ from torch.optim import Optimizer
 from lightning_dopt import _plain, arguments
 from lightning_dopt._changes import digests
 from lightning_dopt._engine.comm.layout import Layout
+from lightning_dopt._engine.comm.swaps import Swap
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.modes import Modes
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.workers.budget import Budget, free_memory
+from lightning_dopt._shards import is_sharded, local_of
 
 _MAY_DIFFER = ("cluster_environment", "timeout", "start_method", "process_group_backend")
 
 
-def layout_for(rule: Rule, transport: Transport, nodes: int, saved: Mapping[str, Any]) -> Layout:
+def layout_for(rule: Rule, transport: Transport, nodes: int, saved: Mapping[str, Any], shards: int = 1) -> Layout:
     """The workers and groups. What the rule leaves open is as it was ``saved``, or else follows the machines."""
     workers = rule.workers or max(saved.get("workers", 0), transport.size)
     group_size = rule.group_size
@@ -37,7 +39,7 @@ def layout_for(rule: Rule, transport: Transport, nodes: int, saved: Mapping[str,
         group_size = saved["group_size"] if resumed else workers // nodes
     if workers % int(group_size):
         raise ValueError(f"`group_size={group_size}` does not divide the {workers} workers. Pass `workers=`.")
-    return Layout(workers, transport.size, transport.rank, int(group_size))
+    return Layout(workers, transport.size, transport.rank, int(group_size), shards)
 
 
 def check_module(module: nn.Module, rule: Rule, modes: Modes, layout: Layout, synchronises_batch_norm: bool) -> None:
@@ -155,11 +157,24 @@ def entries_of(module: nn.Module) -> dict[str, Tensor]:
 
 def copy_from_first(module: nn.Module, transport: Transport) -> None:
     """Give all processes process 0's weights. Those that they have already, such as pretrained ones, are not sent."""
-    if not transport.alone():
-        tensors = [tensor.data for tensor in entries_of(module).values() if tensor.layout == torch.strided]
-        everyones = transport.from_all(digests(dict(enumerate(tensors))))
-        differ = [number for number in range(len(tensors)) if len({theirs[number] for theirs in everyones}) > 1]
-        transport.broadcast([tensors[number] for number in differ])
+    if transport.alone():
+        return
+    tensors = [each for each in entries_of(module).values() if each.layout == torch.strided and not each.is_meta]
+    everyones = transport.from_all(digests(dict(enumerate(tensors))))
+    for number, tensor in enumerate(tensors):
+        shards = tensor.device_mesh.size() if is_sharded(tensor) else 1
+        lacking = [rank for rank in transport.world if everyones[rank][number] != everyones[rank % shards][number]]
+        if lacking:
+            own = local_of(tensor).data
+            sent = own.to(transport.device)
+            if shards == 1:
+                transport.broadcast([sent])
+            else:
+                raw = sent.view(-1).view(torch.uint8)
+                sends = {rank: raw for rank in lacking if rank % shards == transport.rank}
+                receives = {transport.rank % shards: raw} if transport.rank in lacking else {}
+                transport.finish(transport.start_swap(Swap(sends, receives)))
+            own.copy_(sent)
 
 
 def budget_for(
@@ -174,13 +189,13 @@ def budget_for(
     processes_per_host: int,
 ) -> Budget:
     """With the workers' own state claimed, which is refused if it is more than there is. The rule adds to it."""
-    weights = sum(parameter.nbytes for parameter in module.parameters() if parameter.requires_grad)
+    weights = sum(local_of(parameter).nbytes for parameter in module.parameters() if parameter.requires_grad)
     buffers = sum(buffer.nbytes for buffer in module.buffers() if not buffer.is_sparse)
     states = 0
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             slots = 2 if not isinstance(optimizer, torch.optim.SGD) else 1 if group.get("momentum") else 0
-            states += slots * sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
+            states += slots * sum(local_of(each).nbytes for each in group["params"] if each.requires_grad)
     held = modes.schedule.held(layout)
     workers = len(held.local)
     available = free_memory(device) / (processes_per_host if device.type == "cpu" else 1) + weights

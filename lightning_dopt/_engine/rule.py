@@ -22,7 +22,10 @@ class Rule:
     checkpoints: str = "gathered"
     vectorize: bool | int = False
     allow_repeats: bool = False
+    shard: Any = False
 
+    can_shard: bool = False
+    """True if the rule is right when each process of a group has only a shard of every vector."""
     same_start: bool = True
     """False if each worker is to draw its trainable weights anew, after :meth:`start`. A resume ignores it."""
     synchronous_steps: float = 0
@@ -37,7 +40,14 @@ class Rule:
     """False if the rule is of use with one worker, so that no warning is due."""
     epoch_fraction: float | None = None
     """If set, batches keep their members, an epoch has this share of its steps, and ``choose_batches`` fills it."""
-    placement_arguments: Collection[str] = ("workers", "checkpoints", "vectorize", "allow_repeats", "same_start")
+    placement_arguments: Collection[str] = (
+        "workers",
+        "checkpoints",
+        "vectorize",
+        "allow_repeats",
+        "same_start",
+        "shard",
+    )
     """The arguments that only say where and how the work is done. No saved state depends on them."""
     unsaved_attributes: Collection[str] = ()
     """Attributes, of the rule or of the module, that change during a run and may start afresh in a resume."""

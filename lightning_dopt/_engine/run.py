@@ -26,7 +26,6 @@ from lightning_dopt._engine.gradients import Adjustment
 from lightning_dopt._engine.loop import TrainingLoop
 from lightning_dopt._engine.modes import Modes
 from lightning_dopt._engine.module.optimizers import Optimizers
-from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.preflight import arguments_of
 from lightning_dopt._engine.rule import Rule, overrides
@@ -125,7 +124,7 @@ def _new_workers(
     if saved:
         _shape_like(loop.module, saved)
         layout = replace(layout, group_size=saved["sharing"])
-    module = WorkerModule(
+    module = modes.module(
         loop.module,
         Optimizers(loop.optimizers_and_schedulers, loop.scaler_holder),
         setting.transport.device,
@@ -211,6 +210,7 @@ class Run:
         )
         self.roster = self.training.roster
         self.health = self.training.health
+        self.groups.refuse_if = self.health.refuse_if
         self.late_buffers = LateBuffers(workers, setting.rendezvous, self.roster, are_averaged=self.training.size > 1)
         self.late_buffers.joined.update(saved.get("late_buffers", ()) if saved else ())
         self.view = View(
@@ -231,6 +231,8 @@ class Run:
         self._has_before_step = overrides(self.rule, "before_step")
         self._has_after_step = overrides(self.rule, "after_step")
         redraws = not self.rule.same_start and self.position.step == 0 and not self.loop.progress().resumed
+        if redraws and self.rows.weights.cuts:
+            raise ValueError("`same_start=False` draws each worker's whole weights anew, so it can't go with shards.")
         if redraws and (missed := redraw(self.module.root, self.rows, self.seeds)):
             raise ValueError(
                 f"With `same_start=False`, no `reset_parameters` reaches {', '.join(missed[:12])}"

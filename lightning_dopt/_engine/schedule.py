@@ -68,25 +68,28 @@ class Schedule:
     def assign(
         self, homes: dict[int, int], lost: Collection[int], saved: Mapping[str, Any], layout: Layout
     ) -> Assignment:
-        """``homes`` has the process of each saved worker that is not ``lost``."""
-        size = saved["sharing"]
+        """``homes`` has the process of each saved worker that is not ``lost``. ``layout`` has the new groups."""
+        size = layout.group_size
         if saved["workers"] == layout.workers:
             numbers = {worker: worker for worker in homes}
         else:
-            numbers = _renumbered(homes, size, layout.workers)
+            numbers = _renumbered(homes, saved["sharing"], layout)
         with_leaders = {*layout.local, *(worker - worker % size for worker in layout.local)}
         wanted = [worker for worker in with_leaders if worker in numbers]
-        fresh = [worker for worker in range(layout.workers) if worker not in numbers]
+        is_new_member = [worker % size >= saved["sharing"] for worker in range(layout.workers)]
+        fresh = [k for k in range(layout.workers) if (k - k % size if is_new_member[k] else k) not in numbers]
         return Assignment(numbers, homes, wanted, fresh)
 
     def training(self, parts: Parts) -> Training:
         return Lockstep(self._rule, parts)
 
 
-def _renumbered(survivors: Collection[int], size: int, workers: int) -> dict[int, int]:
+def _renumbered(survivors: Collection[int], size: int, layout: Layout) -> dict[int, int]:
     """Each new number's old one. A group of ``size`` keeps its number if that is left, or else takes the first free."""
     groups = sorted(worker // size for worker in survivors if worker % size == 0)
-    count = workers // size
+    count = layout.groups
     kept = [group for group in groups if group < count]
     pairs = zip([*kept, *sorted(set(range(count)) - set(kept))], groups, strict=False)
-    return {new * size + m: old * size + m for new, old in pairs for m in range(size) if old * size + m in survivors}
+    members = range(min(size, layout.group_size))
+    numbers = {new * layout.group_size + m: old * size + m for new, old in pairs for m in members}
+    return {new: old for new, old in numbers.items() if old in survivors}

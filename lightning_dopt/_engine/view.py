@@ -20,6 +20,7 @@ from lightning_dopt._engine.workers.health import Health
 from lightning_dopt._engine.workers.roster import Roster
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._plain import on_host
+from lightning_dopt._shards import assign, local_of
 from lightning_dopt.vector import Vector
 
 
@@ -146,7 +147,7 @@ class View:
         """Of the weights of each group that spans processes."""
         layout = self._rows.layout
         spanning = [each for each in self._rows.replicas if len(layout.holders_of(each.index)) > 1]
-        named = {(each.index, name): weight for each in spanning for name, weight in each.weights.named.items()}
+        named = {(layout.leader_of(r.index), name): each for r in spanning for name, each in r.weights.named.items()}
         if not named or self._turns.in_step:
             return {}
         return dict(zip(named, torch.stack(torch._foreach_norm(list(named.values()))).tolist(), strict=True))
@@ -185,7 +186,7 @@ class View:
         """Change entries of what is showing, as a hook would."""
         for name, tensor in (self._module.parameters | self._module.buffers.named).items():
             if name in values:
-                tensor.data.copy_(values[name])
+                assign(tensor, values[name])
 
     def hide(self) -> None:
         if (display := self.display) is not None:
@@ -201,12 +202,13 @@ class View:
         if self.display is None or self.latest is None or self._rows.layout.groups == 1:
             return False
         edited = {name: each for name, each in self.display.edits().items() if name in self._rows.weights.names}
+        edited = {name: local_of(each) for name, each in edited.items()}
         if not any(self._transport.from_all(bool(edited))):
             return False
         with torch.no_grad():
             exact = self._consensus(end_of_fit=False).weights.named
             for name, tensor in edited.items():
-                if tensor.shape == exact[name].shape and is_within_rounding(tensor, exact[name]):
+                if tensor.numel() and tensor.shape == exact[name].shape and is_within_rounding(tensor, exact[name]):
                     tensor.copy_(exact[name])
         return True
 

@@ -23,6 +23,7 @@ from lightning_dopt._engine.rule import Rule
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.checkpoint_io import disk_of
 from lightning_dopt._lightning.folders import Folders
+from lightning_dopt._lightning.sharding import Sharding
 
 
 class Checkpointer:
@@ -39,7 +40,10 @@ class Checkpointer:
         broken_off: Whether the callbacks' ``on_exception`` is running after a failure in mid-step.
     """
 
-    def __init__(self, rule: Rule, strategy: DDPStrategy, transport: Callable[[], Transport]) -> None:
+    def __init__(
+        self, rule: Rule, strategy: DDPStrategy, transport: Callable[[], Transport], sharding: Sharding
+    ) -> None:
+        self._sharding = sharding
         self._rule = rule
         self._strategy = strategy
         self.transport = transport
@@ -136,6 +140,8 @@ class Checkpointer:
             return "was not written: some weights are not finite."
         if self.restoring and self._trainer.interrupted:
             return "was not written: the run failed before it had loaded its checkpoint."
+        if self.transport().isolated and self._sharding.is_sharded:
+            return "was not written: after a failure, process 0 has only its own shards."
         if self.transport().isolated and files.exists(path):
             return "was kept as it is: after a failure, process 0 has only its own workers to save."
         if self.broken_off and self._trainer.interrupted and files.exists(path):

@@ -1,6 +1,7 @@
 """What a Trainer's connectors for checkpoints and for data do under our strategies."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -60,9 +61,10 @@ class CheckpointConnector(_CheckpointConnector):
             if driver is not None:
                 saved = add_loop_state(self.trainer, driver.data, stack.enter_context(saving.capturing(driver.run)))
             elif checkpointer.saved is not None:
-                saved = checkpointer.saved.following(self.trainer.lightning_module)
+                saved = checkpointer.saved.following(self.trainer.lightning_module, checkpointer.transport())
             else:
                 return checkpoint
+            saved = replace(saved, header=parts_of(self.trainer).sharding.whole(saved.header, checkpointer.is_local))
             ours = saved.collect(checkpointer.transport(), checkpointer.is_local)
             return checkpoint | checkpointer.from_children | {KEY: ours}
 

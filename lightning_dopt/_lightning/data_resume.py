@@ -21,6 +21,7 @@ class DataResume:
         self._run = run
         self.epoch_start = EpochStart(trainer, run)
         self._saved: dict[str, Any] | None = None
+        self.has_resumed = False
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None:
@@ -34,6 +35,7 @@ class DataResume:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """It takes effect in :meth:`apply`."""
         self._saved = state
+        self.has_resumed = True
 
     def apply(self) -> None:
         """After `on_train_start`, which in the saved run came before all that it did to the data."""

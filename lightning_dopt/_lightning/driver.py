@@ -8,6 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -18,6 +19,7 @@ from lightning_dopt._engine.module import recurrent
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.run import Run, Setting, Surroundings
+from lightning_dopt._engine.sharded.optimizers import clip_by_norm
 from lightning_dopt._engine.step import EndEpoch
 from lightning_dopt._engine.turns import Turn
 from lightning_dopt._engine.workers.budget import Budget
@@ -100,6 +102,10 @@ class Driver:
             *self._pace.patches(run),
             *recurrent.patches(run.module.root, run.transport.device),
         ]
+        if run.layout.shards > 1:
+            patches.append(
+                (plugin, "clip_grad_by_norm", lambda each, limit: clip_by_norm(plugin.main_params(each), limit))
+            )
         if not self._calls.automatic:
             patches.append((plugin, "backward", partial(run.groups.manual_backward, plugin.backward)))
         return patches
@@ -111,6 +117,8 @@ class Driver:
         with ExitStack() as stack:
             stack.enter_context(_seeds.preserved(run.transport.device))
             stack.enter_context(patched(*self._patches(link_checkpoint)))
+            if run.rows.weights.cuts and len(run.rows.weights.cuts) < len(run.rows.weights.entries):
+                stack.enter_context(implicit_replication())  # an optimizer's kernels then take both kinds at once
             self.stopper = Stopper(self._trainer, run.setting.rendezvous)
             stack.callback(self.stopper.close)
             stack.callback(run.feed.close)

@@ -15,7 +15,7 @@ def answer_for(ours: type[DDPStrategy]) -> None:
     by_class = vars(_AcceleratorConnector)["is_distributed"].fget
     parse = _CheckpointConnector._parse_ckpt_path
 
-    def has_several_processes(strategy: Any) -> bool:
+    def has_several_processes(strategy: DDPStrategy) -> bool:
         return strategy.num_nodes * strategy.num_processes > 1
 
     def is_distributed(connector: _AcceleratorConnector) -> bool:

@@ -39,6 +39,7 @@ class EpochStart:
         self._trainer = trainer
         self._run = run
         self._calls: list[_Call] = []
+        self.has_hooks = bool(self._owners())
 
     def _owners(self) -> dict[str, Any]:
         callbacks = {each.state_key: each for each in hooks.callbacks_of(self._trainer)}

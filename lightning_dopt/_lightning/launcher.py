@@ -20,10 +20,12 @@ from typing_extensions import override
 
 from lightning_dopt._carried import Carried, carried_by
 from lightning_dopt._engine.checkpoint import saving
+from lightning_dopt._engine.checkpoint.pieces import joined
 from lightning_dopt._engine.comm import states
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.counters import position_of, set_counters
 from lightning_dopt._lightning.parts import parts_of
+from lightning_dopt._patching import patched
 
 
 def _in_child(function: Callable[..., Any], trainer: pl.Trainer, carried: Carried, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +47,10 @@ def _in_child(function: Callable[..., Any], trainer: pl.Trainer, carried: Carrie
         launcher.terminated = True
     checkpointer = parts_of(trainer).checkpointer
     if trainer.state.fn == "fit" and (saved := checkpointer.saved) is not None:
-        launcher.gathered = saved.header, dict(states.to_first(checkpointer.transport(), iter(saved.records)))
+        header = parts_of(trainer).sharding.whole(saved.header, everywhere=True)
+        records = dict(states.to_first(checkpointer.transport(), iter(saved.records)))
+        optimizers = [trainer.strategy.optimizer_state(each) for each in trainer.optimizers]
+        launcher.gathered = header, joined(records, header["shards"]), optimizers
     return result
 
 
@@ -53,7 +58,7 @@ class Launcher(_MultiProcessingLauncher):
     """``prepare`` is called with the Trainer before the processes start."""
 
     terminated = False
-    gathered: tuple[dict[str, Any], dict[int, Any]] | None = None
+    gathered: tuple[dict[str, Any], dict[int, Any], list[Any]] | None = None
 
     def __init__(self, strategy: DDPStrategy, start_method: Any, prepare: Callable[[pl.Trainer], None]) -> None:
         super().__init__(strategy, start_method)
@@ -87,11 +92,19 @@ class Launcher(_MultiProcessingLauncher):
             signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
     @override
+    def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> Any:
+        module = trainer.lightning_module
+        state = parts_of(trainer).sharding.whole(module.state_dict(), everywhere=True)
+        with patched((module, "state_dict", lambda: state)):
+            return super()._collect_rank_zero_results(trainer, results)
+
+    @override
     def get_extra_results(self, trainer: pl.Trainer) -> dict[str, Any]:
         extra = super().get_extra_results(trainer) | {"terminated": self.terminated}
         if self.gathered is not None:
+            header, records, optimizers = self.gathered
             rest: dict[str, Any] = {
-                "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
+                "optimizer_states": optimizers,
                 "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
                 "callbacks": {c.state_key: state for c in hooks.callbacks_of(trainer) if (state := c.state_dict())},
             }
@@ -103,7 +116,7 @@ class Launcher(_MultiProcessingLauncher):
             # A file, because the parent reads its pipe only after this process has ended.
             with tempfile.NamedTemporaryFile(suffix=".ckpt", delete=False) as file:
                 carried = carried_by(trainer.lightning_module)
-                torch.save((*self.gathered, rest, trainer.fit_loop.state_dict(), carried), file)
+                torch.save((header, records, rest, trainer.fit_loop.state_dict(), carried), file)
             extra["run"] = file.name
         return extra
 

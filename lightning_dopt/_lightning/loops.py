@@ -1,6 +1,6 @@
 """Lightning's fit loop, driving a run. A Trainer's own loop is given this class."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
@@ -83,7 +83,11 @@ class FitLoop(_FitLoop):
             if trainer.progress_bar_callback is not None:
                 trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
             return
-        with self._driver.showing("on_train_epoch_start"), self._driver.data.epoch_start.watching():
+        epoch_start = self._driver.data.epoch_start
+        with (
+            self._driver.showing("on_train_epoch_start"),
+            epoch_start.watching() if epoch_start.has_hooks else nullcontext(),
+        ):
             super().on_advance_start()
         position.stage = "ready"
 
@@ -93,7 +97,8 @@ class FitLoop(_FitLoop):
         driver = self._driver
         run = driver.run
         position = run.position
-        with driver.profile("run_training_epoch"), driver.data.length_of_epoch():
+        length = driver.data.length_of_epoch() if driver.data.has_resumed else nullcontext()
+        with driver.profile("run_training_epoch"), length:
             if position.batch == 0:
                 self.epoch_loop.reset()
             driver.after_batch()

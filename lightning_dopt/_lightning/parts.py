@@ -6,11 +6,13 @@ import lightning.pytorch as pl
 
 from lightning_dopt._lightning.checkpointer import Checkpointer
 from lightning_dopt._lightning.session import Session
+from lightning_dopt._lightning.sharding import Sharding
 
 
 class Parts(Protocol):
     fit_session: Session | None
     checkpointer: Checkpointer
+    sharding: Sharding
 
 
 def parts_of(trainer: pl.Trainer) -> Parts:

@@ -23,7 +23,7 @@ from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.shielding import Shielded, shielded
 from lightning_dopt._engine.data.sources import Context
-from lightning_dopt._engine.modes import Modes, modes_of
+from lightning_dopt._engine.modes import Modes, modes_of, with_shards
 from lightning_dopt._engine.module.optimizers import copy_state, with_inner
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
@@ -108,15 +108,15 @@ class Session:
         run = self.run
         return None if run is None or run.turns.current is None else run.step.current_worker
 
-    def agree(self, transport: Transport, synchronises_batch_norm: bool) -> Setting:
-        """Settle the modes, workers, groups and seeds, the same on all processes."""
+    def agree(self, transport: Transport, synchronises_batch_norm: bool, shards: int | None) -> Setting:
+        """Settle the modes, workers, groups and seeds, the same on all processes. ``shards`` is None without FSDP2."""
         rule = self._rule
         trainer = self._trainer
         resume = self._checkpointer.resume
         self._callbacks = hooks.callbacks_of(trainer)
         saved = resume.of(rule) if resume else {}
         modes = modes_of(rule)
-        layout = preflight.layout_for(rule, transport, trainer.num_nodes, saved)
+        layout = preflight.layout_for(rule, transport, trainer.num_nodes, {} if shards else saved, shards or 1)
         self._check_trainer(modes, layout, synchronises_batch_norm)
         if not transport.alone():
             settings = {name: getattr(trainer, name) for name in _SHARED_SETTINGS}
@@ -128,7 +128,9 @@ class Session:
         sampler_seed = saved.get("sampler_seed", int(global_seed or 0))
         name = (resume and resume.run) or new_stamp()
         seed, sampler_seed, name = transport.from_first((seed, sampler_seed, name))
-        self.setting = Setting(modes, layout, transport, Rendezvous(transport), seed, sampler_seed, name)
+        rendezvous = Rendezvous(transport)
+        modes = with_shards(modes, rendezvous, layout) if shards else modes
+        self.setting = Setting(modes, layout, transport, rendezvous, seed, sampler_seed, name)
         self._checkpointer.names.run = name
         assert self.ranks is not None
         self.ranks.end_setup()

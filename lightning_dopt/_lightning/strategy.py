@@ -1,8 +1,8 @@
-"""The engine as a Lightning strategy. It answers Lightning's calls, and leaves the work to its two parts."""
+"""The engine as a Lightning strategy. It answers Lightning's calls, and leaves the work to its parts."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -20,8 +20,11 @@ from typing_extensions import override
 
 from lightning_dopt._engine import preflight
 from lightning_dopt._engine.comm.transport import PeerError, Transport
+from lightning_dopt._engine.module.optimizers import with_inner
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.run import Run
+from lightning_dopt._engine.sharded.meta import has_meta
+from lightning_dopt._engine.sharded.optimizers import sharded_state
 from lightning_dopt._flat import standalone
 from lightning_dopt._lightning import early
 from lightning_dopt._lightning.checkpoint_io import made_atomic
@@ -32,8 +35,9 @@ from lightning_dopt._lightning.launcher import Launcher
 from lightning_dopt._lightning.loops import FitLoop
 from lightning_dopt._lightning.ranks import Ranks
 from lightning_dopt._lightning.session import Session
+from lightning_dopt._lightning.sharding import Sharding
 from lightning_dopt._lightning.stopping import Signals
-from lightning_dopt._patching import patched
+from lightning_dopt._patching import nothing, patched
 
 
 class Adapter(Rule, DDPStrategy):
@@ -42,10 +46,12 @@ class Adapter(Rule, DDPStrategy):
     Attributes:
         fit_session: That of the latest ``fit`` in this process.
         checkpointer: What writes, reads and removes checkpoints.
+        sharding: What hands the module to FSDP2, and takes its shards into and out of checkpoints.
     """
 
     fit_session: Session | None = None
     checkpointer: Checkpointer
+    sharding: Sharding
     _offered = False
     _own_plugin: CheckpointIO | None = None
     _trainers_plugin: CheckpointIO | None = None
@@ -64,8 +70,12 @@ class Adapter(Rule, DDPStrategy):
             cluster_environment=cluster_environment,
         )
         self._given = process_group_backend, cluster_environment
-        self.checkpointer = Checkpointer(self, self, self._transport)
+        self._make_parts()
         self._own_attributes = frozenset((vars(self).keys() - given) | vars(Adapter).keys())
+
+    def _make_parts(self) -> None:
+        self.sharding = Sharding(self, self, self._transport)
+        self.checkpointer = Checkpointer(self, self, self._transport, self.sharding)
 
     def check_setup(self, trainer: pl.Trainer, workers: int) -> None:
         """Called once the optimizers exist, to refuse what can't work. ``workers`` counts those of all processes."""
@@ -130,13 +140,14 @@ class Adapter(Rule, DDPStrategy):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        transient = {"fit_session", "checkpointer", *(self.fit_session.made_in_start if self.fit_session else ())}
+        transient = {"fit_session", "checkpointer", "sharding"}
+        transient.update(self.fit_session.made_in_start if self.fit_session else ())
         return {name: value for name, value in super().__getstate__().items() if name not in transient}
 
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.checkpointer = Checkpointer(self, self, self._transport)
+        self._make_parts()
 
     @classmethod
     @override
@@ -162,6 +173,9 @@ class Adapter(Rule, DDPStrategy):
         trainer._checkpoint_connector.__class__ = CheckpointConnector
         trainer._signal_connector.__class__ = Signals
         self.checkpointer.begin_call()
+        self.sharding.begin_call()
+        if self._processes > 1 and torch.distributed.is_initialized() and torch.distributed.get_world_size() == 1:
+            torch.distributed.destroy_process_group()  # an earlier run's mesh needed it
         if trainer.state.fn == "fit":
             self._check_processes()
             self.checkpointer.forget_fit()
@@ -180,18 +194,36 @@ class Adapter(Rule, DDPStrategy):
 
     @override
     def setup_environment(self) -> None:
-        assert self.lightning_module is not None
-        trainer = self.lightning_module.trainer
+        trainer = self._trainer
         self._prepare(trainer)
         if trainer.state.fn == "fit":
             self.fit_session = Session(self, trainer, self.checkpointer, self._equip, self._own_attributes)
         super().setup_environment()
         self.checkpointer.note_folders()
+        self.sharding.offer_mesh()
+
+    @override
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """A model that is to be sharded must not be made whole on the device."""
+        if self.shard:
+            with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
+                yield
+            return
+        self.sharding.was_built_empty |= bool(empty_init)
+        with super().tensor_init_context(empty_init):
+            yield
+
+    @override
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self.sharding.configuring():
+            yield
 
     @override
     def setup_distributed(self) -> None:
         if self._processes > 1:
-            if self.group_size != 1:  # gradients in a group and weights between groups use two communicators at once
+            if self.group_size != 1 or self.shard:  # a group's own messages and the others' use two communicators
                 os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
             super().setup_distributed()
             if self.group_size != 1 and self._transport().nccl:
@@ -205,18 +237,19 @@ class Adapter(Rule, DDPStrategy):
         session = self.fit_session
         transport = self._transport()
         self.accelerator.setup(trainer)
+        self.sharding.check(trainer)
         self.precision_plugin.convert_module(module)
-        self.model_to_device()
         if trainer.state.fn != "fit" or session is None:
-            preflight.copy_from_first(module, transport)
+            self._place_module(module, transport)
             self.setup_precision_plugin()
             return
-        layout = session.agree(transport, synchronises_batch_norm=bool(self._layer_sync)).layout
+        shards = self.sharding.size if self.sharding.is_wanted else None
+        layout = session.agree(transport, bool(self._layer_sync), shards).layout
         if self.checkpointer.resume is not None:
             self.checkpointer.resume.undo_rounding(module)
         if self._layer_sync:
             self.model = self._layer_sync.apply(module)
-        preflight.copy_from_first(module, transport)
+        self._place_module(module, transport)
         self.optimizers = []
         self.lr_scheduler_configs = []
         session.claim_memory()  # configure_optimizers may deal out the data
@@ -224,8 +257,40 @@ class Adapter(Rule, DDPStrategy):
         self.setup_precision_plugin()
         _optimizers_to_device(self.optimizers, self.root_device)
         session.take_optimizers()
+        self.sharding.check_optimizers(with_inner(self.optimizers, torch.optim.Optimizer))
         self.check_setup(trainer, layout.workers)
         session.join_hyperparameters()
+
+    def _place_module(self, module: pl.LightningModule, transport: Transport) -> None:
+        if not self.sharding.is_wanted and not has_meta(module):
+            self.model_to_device()
+        preflight.copy_from_first(module, transport)
+        self.sharding.apply()
+        self.model_to_device()
+
+    @override
+    def on_train_start(self) -> None:
+        self.sharding.require_values()
+
+    @override
+    def on_validation_start(self) -> None:
+        trainer = self._trainer
+        self.sharding.require_equal_batches(
+            trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        )
+
+    @override
+    def on_test_start(self) -> None:
+        self.sharding.require_equal_batches(self._trainer.num_test_batches)
+
+    @override
+    def on_predict_start(self) -> None:
+        self.sharding.require_equal_batches(self._trainer.num_predict_batches)
+
+    @property
+    def _trainer(self) -> pl.Trainer:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -240,7 +305,9 @@ class Adapter(Rule, DDPStrategy):
     def teardown(self) -> None:
         if self.fit_session is not None:
             self.fit_session.close()
-        super().teardown()
+        on_device = [(self.lightning_module, "cpu", nothing), (self, "_optimizers", [])]
+        with patched(*on_device) if self.sharding.is_sharded else nullcontext():
+            super().teardown()
 
     # The processes, and the collectives that Lightning and users call on them
 
@@ -347,9 +414,27 @@ class Adapter(Rule, DDPStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        state = super().lightning_module_state_dict()
+        state = self.sharding.whole_model(super().lightning_module_state_dict(), self.checkpointer.is_local)
         state.update(standalone(dict(state)))
         return state
+
+    @override
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        state = super().optimizer_state(optimizer)
+        if self.checkpointer.is_spread and self.sharding.is_sharded:  # each process's own file has its shard of it
+            return state | {"state": {}}
+        return self.sharding.whole(state, everywhere=False)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.sharding.load_model(checkpoint["state_dict"], strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = checkpoint["optimizer_states"]
+        if self.sharding.is_sharded:
+            states = list(map(sharded_state, self.optimizers, states))
+        super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The base class of all strategies, with the arguments that they have in common."""
 
 import math
+from collections.abc import Collection
 from datetime import timedelta
 from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
 from lightning.fabric.plugins.environments import ClusterEnvironment
+from torch import nn
 from typing_extensions import override
 
 from lightning_dopt import arguments
 from lightning_dopt._describing import call_of
 from lightning_dopt._engine.federated.rule import FederatedRule
 from lightning_dopt._engine.run import Run
+from lightning_dopt._lightning.sharding import obstacle_in
 from lightning_dopt._lightning.strategy import Adapter
 from lightning_dopt.arguments import CountOrZero, Flag, Size, declared, one_of
 from lightning_dopt.base.world import World
@@ -31,6 +34,15 @@ def _vectorize(name: str, value: Any) -> bool | int:
     return bool(value) if isinstance(value, bool | np.bool_) else arguments.count(name, value)
 
 
+def _shard(name: str, value: Any) -> bool | list[type | str]:
+    if value is None or isinstance(value, bool | np.bool_) or str(value).strip().lower() in ("true", "false"):
+        return value is not None and arguments.flag(name, value)
+    kinds = list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
+    if not kinds or not all(isinstance(k, str) or (isinstance(k, type) and issubclass(k, nn.Module)) for k in kinds):
+        raise TypeError(f"`{name}` must be True, False, or layer classes or their names, not {value!r}.")
+    return [kind.strip() if isinstance(kind, str) else kind for kind in kinds]
+
+
 @declared
 class WorkerStrategy(Adapter, FederatedRule):
     """Workers that train apart. Subclass it, and write a rule with the tools of :attr:`world`.
@@ -46,6 +58,8 @@ class WorkerStrategy(Adapter, FederatedRule):
         seed: The root of all the workers' random streams. ``None`` takes Lightning's global seed, else torch's.
         vectorize: Run a process's workers as one batched step, which is faster for small models. A number batches that
             many at a time.
+        shard: Spread each group's weights over its processes with FSDP2. Layer classes, or their names, say what its
+            units are. By default they are the module's repeated blocks.
         checkpoints: With ``"gathered"``, process 0 writes one file with all workers. With ``"local"``, each host writes
             its own workers, and no worker's state crosses the link.
         allow_repeats: Go on where the place in the training data can't be kept, as when a stream that is split among
@@ -63,6 +77,7 @@ class WorkerStrategy(Adapter, FederatedRule):
     group_size: Annotated[int | str, _group_size] = 1
     seed: CountOrZero | None = None
     vectorize: Annotated[bool | int, _vectorize] = False
+    shard: Annotated[bool | str | list[str] | type | list[type], _shard] = False
     checkpoints: Annotated[str, one_of("gathered", "local")] = "gathered"
     allow_repeats: Flag = False
 
@@ -88,6 +103,8 @@ class WorkerStrategy(Adapter, FederatedRule):
             raise ValueError(f"`group_size={self.group_size}` does not divide `workers={self.workers}`.")
         if self.compression is not None and not self.runs_backward:
             raise TypeError(f"{name} takes no `compression`, since it sends no gradients and no weights.")
+        if self.shard and (obstacle := obstacle_in(self)):
+            raise ValueError(f"The model can't be sharded. {obstacle}.")
 
     def __repr__(self) -> str:
         return self._import_hint() or call_of(self, routine=arguments.parameters_of(WorkerStrategy))

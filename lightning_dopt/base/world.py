@@ -39,6 +39,7 @@ from lightning_dopt._engine.workers.state import PerWorker, Worker
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._plain import CPU, decode
 from lightning_dopt._seeds import Stream
+from lightning_dopt._shards import local_of
 from lightning_dopt._stacks import in_layout, stack_behind, stacked, together
 from lightning_dopt.aggregators import Aggregator
 from lightning_dopt.base.clients import Clients
@@ -172,8 +173,8 @@ class World:
                 continue
             for state, vector in zip(own, vectors, strict=True):
                 if state.get(key) is None:
-                    state[key] = torch.empty_like(vector.named[name])
-                state[key].copy_(vector.named[name])
+                    state[key] = torch.empty_like(self._module.weights.named[name].detach())
+                local_of(state[key]).copy_(vector.named[name])
 
     @property
     def gradient_hooks(self) -> list[str]:
@@ -447,6 +448,11 @@ class World:
 
     def training_batches(self, count: int) -> Iterator[tuple[int, Any]]:
         """This process's share of ``count`` random training batches, numbered. They are the same at every call."""
+        if count % self._layout.shards:
+            raise ValueError(
+                f"The {self._layout.shards} processes of a sharded group run each pass together, so they can't share"
+                f" out {count} batches. Ask for a multiple of {self._layout.shards}."
+            )
         with _seeds.preserved(self._seeds.device):
             batches = self._feed.probe(count, self._seeds.of(Stream.PROBE))
         for number in range(self._layout.rank, count, self._layout.processes):
@@ -479,6 +485,8 @@ class World:
     def gradient(self, batch: Any, worker: Worker | None = None, key: int = 0) -> Vector:
         """The gradient of :meth:`loss`, which is zero for a weight that it does not depend on."""
         weights = self._module.weights
+        if weights.schema.cuts:
+            raise RuntimeError("`world.gradient` needs whole weights, which no process of a sharded group has.")
         trainable = {name: weight for name, weight in weights.named.items() if weight.requires_grad}
         result = Vector.flat(weights.schema)
         with self._extra_pass(worker, key), torch.enable_grad():

@@ -98,8 +98,8 @@ def _spreads(world: World, device: torch.device) -> tuple[Tensor, Tensor]:
     present, losses = table[1:].view(2, -1)
     if world.size > 1:
         mean = world.exact_mean([worker.weights for worker in world.workers])
-        for worker in (each for each in world.workers if each.leads):
-            table[0] += (worker.weights - mean).norm().square()
+        for worker in world.workers:
+            table[0] += (worker.weights - mean).norm().square() * worker.leads
     for index, loss in world.losses.items():
         present[index] = 1
         losses[index] = loss.reshape(())

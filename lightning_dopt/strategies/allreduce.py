@@ -17,3 +17,4 @@ class AllReduceSGD(WorkerStrategy):
 
     synchronous_steps = math.inf
     needs_peers = False
+    can_shard = True

@@ -27,6 +27,7 @@ class ContinualStrategy(AllReduceSGD):
     epochs_per_task: Count | None = None
 
     needs_automatic_optimization = True
+    can_shard = False
 
     def __init__(self, **common: Any) -> None:
         super().__init__(**common)

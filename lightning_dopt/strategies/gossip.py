@@ -35,6 +35,8 @@ class DecentralizedSGD(GraphStrategy):
     mix_before_update: Flag = False
     same_start: Flag = True
 
+    can_shard = True
+
     def __init__(self, topology: TopologyLike = "ring", **common: Any) -> None:
         super().__init__(topology, **common)
         if self.mix_before_update and not self.overlap:

@@ -47,6 +47,7 @@ class LocalSGD(WorkerStrategy):
     offload: Flag = False
 
     outer_optimizer: Callable[..., Optimizer] | None = None
+    can_shard = True
     placement_arguments = (*WorkerStrategy.placement_arguments, "offload")
 
     def __init__(self, **common: Any) -> None:
@@ -79,8 +80,7 @@ class LocalSGD(WorkerStrategy):
         """The names of its weights. The buffers go with the last."""
         assert self._plan is not None and self.lightning_module is not None
         worker = self.world.workers[0]
-        sizes = {name: weight.numel() for name, weight in worker.weights.named.items()}
-        self._plan.names = split(self.fragments, sizes, self.lightning_module, self._plan.names)
+        self._plan.names = split(self.fragments, worker.weights.sizes, self.lightning_module, self._plan.names)
         return self._plan.names[fragment] + (list(worker.buffers.named) if fragment == len(self._only) - 1 else [])
 
     def _part(self, vector: Vector, fragment: int) -> Vector:

@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lightning_dopt.arguments import Count, Flag, Positive, Size, declared, size, within
 from lightning_dopt.base import Batch, WorkerStrategy
-from lightning_dopt.search import coefficients_of, drawn_by_loss, marks_of, sum_of_known
+from lightning_dopt.search import coefficients_of, descend, drawn_by_loss, marks_of, sum_of_known
 from lightning_dopt.vector import Vector
 
 _LEFT_OUT = "A direction gave a loss that is not finite, and was left out. A smaller `sigma` may help."
@@ -200,7 +200,10 @@ class RandomSearch(WorkerStrategy):
             return None
         keys = list(product(range(self.world.members), range(self.directions)))
         if self.in_place:
-            self._descend(keys, coefficients)
+            generators = (self._generator(*key) for key in keys)
+            descend(self._theta, self.world.param_groups(frozen=False), generators, coefficients)
+            # There is no estimate to measure, but in many dimensions the directions are orthogonal and of length √d.
+            self._norm = coefficients.norm() * sum(self._theta.sizes.values()) ** 0.5
             return None
         estimate = self._copy.zero_()
         if self._drawn:
@@ -210,19 +213,6 @@ class RandomSearch(WorkerStrategy):
                 estimate.add_(self._delta.normal_(self._generator(*key)), alpha=coefficient)
         self._norm = estimate.norm()
         return losses.nanmean(), estimate
-
-    def _descend(self, keys: Sequence[tuple[int, int]], coefficients: Tensor) -> None:
-        """A step of plain SGD along Σ coefficient·δ, one tensor at a time."""
-        weights = self._theta.named
-        groups = self.world.param_groups(frozen=False)
-        for name, group in groups.items():
-            weights[name].mul_(1 - group["lr"] * group["weight_decay"])
-        for direction, coefficient in zip(keys, coefficients, strict=True):
-            for name, delta in self._theta.noise(self._generator(*direction)):
-                if group := groups.get(name, {}):
-                    weights[name].addcmul_(delta, coefficient * group["lr"], value=1 if group["maximize"] else -1)
-        # There is no estimate to measure, but in many dimensions the directions are orthogonal and of length √d.
-        self._norm = coefficients.norm() * sum(weight.numel() for weight in weights.values()) ** 0.5
 
     @override
     def choose_batches(self, counts: Sequence[int], steps: int, done: int) -> np.ndarray:

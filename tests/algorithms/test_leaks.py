@@ -75,7 +75,9 @@ def test_a_checkpoint_is_the_same_whoever_took_part():
     saved = []
     for seed in (0, 1):
         fit(Still(), private(noise_multiplier=0, noise_seed=seed), max_epochs=2, save="a.ckpt")
-        saved.append(repr(torch.load("a.ckpt")))
+        checkpoint = torch.load("a.ckpt")
+        del checkpoint["lightning_dopt"]["run"]  # a random name
+        saved.append(repr(checkpoint))
     assert saved[0] == saved[1]
 
 

@@ -30,8 +30,8 @@ def test_the_table_and_the_suite_cover_every_strategy_and_feature():
     assert {case.strategy.__name__ for case in CASES.values()} >= {kind.__name__ for kind in strategies}
     assert list(read_table()) == list(FEATURES)
     for row in read_table().values():
-        assert set(row) == {kind.__name__ for kind in strategies} | {"Groups"}
-        assert set(row.values()) <= {"yes", "no", *WAYS_OUT}
+        assert set(row) == {kind.__name__ for kind in strategies} | {"Groups", "Shards"}
+        assert set(row.values()) <= {"yes", "no", "all or none", *WAYS_OUT}
 
 
 def assert_trains(feature, strategy):

@@ -35,9 +35,9 @@ COSTS = {
     "DiLoCo in fragments": (partial(diloco, period=4, fragments=4), 2, 2.3, 0),
     "elastic": (partial(dopt.ElasticAveraging, period=3), 2, 3, 0),
     "Parle": (partial(dopt.Parle, period=3), 2, 5, 0),
-    "random search": (dopt.RandomSearch, 2, 3, 0),
-    "FedAvg, a round of one client": (dopt.FedAvg, 1, 2, 4),
-    "FedAvg, a round on two processes": (dopt.FedAvg, 2, 2, 9),
+    "random search": (partial(dopt.RandomSearch, directions=4), 2, 3, 0),
+    "FedAvg, a round of one client": (dopt.FedAvg, 1, 2, 2),
+    "FedAvg, a round on two processes": (dopt.FedAvg, 2, 2, 7),
 }
 
 

@@ -96,7 +96,9 @@ def train(processes, group_size, steps, saved=None):
     budget = budget_for(rule, modes, layout, calls.module, [], CPU, keeps_gradients=False, processes_per_host=processes)
     around = Surroundings(lambda: Loaders([source], steps, [steps], itemgetter(0)), budget)
     position = Position(**saved["position"] | {"last": False}) if saved else Position(0, 0, 0, 0, 0)
-    run = Run(rule, calls, around, Setting(modes, layout, transport, Rendezvous(transport), 0, 0), position, saved)
+    run = Run(
+        rule, calls, around, Setting(modes, layout, transport, Rendezvous(transport), 0, 0, "run"), position, saved
+    )
     rule.world = World(run)
     run.start()
     if saved:

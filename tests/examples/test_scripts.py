@@ -1,6 +1,7 @@
 """Every example, in a small form."""
 
 import json
+import os
 
 import compare
 import continual_multilabel
@@ -16,6 +17,7 @@ import torch
 
 from benchmarks import accuracy, gem_traffic
 from tests.examples import files
+from tests.support.processes import on_processes
 
 
 def test_the_quickstart_learns_the_digits(capsys):
@@ -29,6 +31,15 @@ def test_the_comparison_draws_five_strategies_by_steps_and_time_and_the_four_tha
     times = {line.get_label(): line.get_xdata()[-1] for line in seconds.lines}
     assert times["all-reduce"] > times["no mixing"] == pytest.approx(10 * 0.02)
     assert (tmp_path / "compare.png").exists()
+
+
+def test_the_language_model_learns_in_shards():
+    def run(*flags):
+        os.environ["LOCAL_WORLD_SIZE"] = "2"
+        return language_model.main(["--steps", "8", "--period", "4", "--width", "16", *flags])
+
+    loss = on_processes(2, lambda: run("--shard"))[0]
+    assert 2 < loss < 5.5  # guessing gives ln 256
 
 
 def test_the_language_model_learns_a_streamed_text_and_goes_on_where_it_stopped(tmp_path):

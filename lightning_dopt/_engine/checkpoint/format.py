@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_dopt._engine.checkpoint import files
 from lightning_dopt._engine.checkpoint.migration import from_format_1, from_format_2
+from lightning_dopt._engine.checkpoint.pieces import joined, with_their_groups
 from lightning_dopt._flat import standalone
 from lightning_dopt._plain import leaves
 
@@ -132,6 +133,8 @@ def load_workers(checkpoint_path: str | os.PathLike[str], *, weights_only: bool 
     result = []
     if "local" in saved:
         states, absent = _records_here(saved["local"], os.fspath(checkpoint_path), weights_only)
+        absent = with_their_groups(absent, shards := saved.get("shards", 1))
+        states = joined({worker: state for worker, state in states.items() if worker not in absent}, shards)
     if saved["sharing"] < saved["workers"]:  # a group's weights are with its first worker
         absent = [k for k in range(saved["workers"]) if not {k, k - k % saved["sharing"]}.isdisjoint(absent)]
     if absent:

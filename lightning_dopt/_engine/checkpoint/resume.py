@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,17 +14,31 @@ from lightning_dopt._engine.checkpoint import beside
 from lightning_dopt._engine.checkpoint import format as _format
 from lightning_dopt._engine.checkpoint.files import Disk
 from lightning_dopt._engine.checkpoint.local import WorkerFiles
+from lightning_dopt._engine.checkpoint.pieces import joined, with_their_groups
 from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.preflight import arguments_of
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.schedule import Schedule
+from lightning_dopt._shards import is_sharded
 
 
 def _listed(workers: Sequence[int]) -> str:
     more = f" and {len(workers) - 8:,} more" if len(workers) > 8 else ""
     return f"worker{'s' if len(workers) > 1 else ''} {', '.join(map(str, workers[:8]))}{more}"
+
+
+def _sharing_now(saved: Mapping[str, Any], layout: Layout) -> int:
+    """The workers on one set of weights, if the saved ones go on in this layout."""
+    return layout.workers if saved["sharing"] > saved["group_size"] else layout.group_size
+
+
+def _keeps_groups(saved: Mapping[str, Any], layout: Layout) -> bool:
+    """Whether every set of weights goes on with another number of members."""
+    were_one_in_shards = saved["sharing"] > saved["group_size"] and saved.get("shards", 1) > 1
+    are_as_many = saved["workers"] // saved["group_size"] == layout.groups
+    return saved["workers"] != layout.workers and (are_as_many or were_one_in_shards)
 
 
 def _register(module: nn.Module, buffers: Collection[str], state: Mapping[str, Tensor]) -> None:
@@ -83,7 +97,12 @@ class Resume:
         """Under ``64-true`` Lightning loads the weights while the module is still in float32, and converts it then."""
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             exact = self.doubles.pop(name, None)
-            if exact is not None and tensor.dtype == exact.dtype and torch.equal(tensor.cpu(), exact.float().double()):
+            if (
+                exact is not None
+                and not (is_sharded(tensor) or tensor.is_meta)
+                and tensor.dtype == exact.dtype
+                and torch.equal(tensor.cpu(), exact.float().double())
+            ):
                 tensor.data.copy_(exact)
 
     def of(self, rule: Rule) -> dict[str, Any]:
@@ -114,9 +133,11 @@ class Resume:
         if not self.of(rule):
             return f"it was saved by {saved['algorithm']}, not {type(rule).__name__}"
         apart = saved["sharing"] == saved["group_size"]
-        if saved["workers"] != layout.workers and not (schedule.survives_resizing and apart):
+        keeps_groups = _keeps_groups(saved, layout)
+        if saved["workers"] != layout.workers and not (keeps_groups or (schedule.survives_resizing and apart)):
             return f"it has {saved['workers']} workers, not {layout.workers}"
-        if saved["group_size"] != layout.group_size or saved["sharing"] < schedule.held(layout, step).group_size:
+        is_regrouped = saved["group_size"] != layout.group_size and not keeps_groups
+        if is_regrouped or _sharing_now(saved, layout) < schedule.held(layout, step).group_size:
             changed = ", ".join(self._changed_arguments(rule).values())
             return "its workers were grouped differently" + (f", before {changed}" if changed else "")
         if saved["worker_states"] is None:
@@ -165,16 +186,22 @@ class Resume:
     ) -> dict[str, Any]:
         before = saved["workers"]
         files = WorkerFiles(saved["local"], self.places, transport, self.disk) if "local" in saved else None
+        shards = saved.get("shards", 1)
+        lost = with_their_groups(files.lost, shards) if files else []
         homes = files.homes if files else {k: n % transport.size for n, k in enumerate(sorted(saved["worker_states"]))}
-        lost = files.lost if files else []
-        numbers, homes, wanted, fresh = schedule.assign(homes, lost, saved, layout)
+        homes = {worker: homes[worker] for worker in sorted(homes.keys() - set(lost))}
+        sharing = _sharing_now(saved, layout)
+        numbers, homes, wanted, fresh = schedule.assign(homes, lost, saved, replace(layout, group_size=sharing))
         if before != layout.workers:
             self._note_new_count(before, layout.workers, numbers, fresh, lost)
         elif lost:
             self.notes.append(f"No process has the file of {_listed(lost)}, which starts from the saved consensus.")
-        records = files.take([numbers[k] for k in wanted]) if files else saved["worker_states"]
+        records = saved["worker_states"]
+        if files:
+            records = joined(files.take(with_their_groups([numbers[k] for k in wanted], shards)), shards)
         self._check_classes(records if files else None)
-        return {"worker_states": {k: records[numbers[k]] for k in wanted}, "homes": homes, "fresh": fresh}
+        own = {k: records[numbers[k]] for k in wanted}
+        return {"worker_states": own, "homes": homes, "fresh": fresh, "sharing": sharing}
 
     def _note_new_count(
         self, before: int, now: int, numbers: Mapping[int, int], fresh: Sequence[int], lost: Sequence[int]

@@ -12,6 +12,7 @@ from lightning_dopt import _plain
 from lightning_dopt._changes import Digest, digests
 from lightning_dopt._engine.checkpoint import beside
 from lightning_dopt._engine.checkpoint import format as _format
+from lightning_dopt._engine.checkpoint.pieces import joined
 from lightning_dopt._engine.comm import states
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.preflight import entries_of
@@ -31,16 +32,20 @@ class Saved:
     digests: dict[str, Digest] = field(default_factory=dict)
     """After ``fit``: of the workers' entries in the module as it was handed back."""
 
-    def following(self, module: nn.Module) -> "Saved":
+    def following(self, module: nn.Module, transport: Transport) -> "Saved":
         """With what was changed in the module since ``fit``, which a resume gives to every worker."""
         entries = {name: tensor for name, tensor in entries_of(module).items() if name in self.digests}
-        changed = {name: entries[name] for name, digest in digests(entries).items() if digest != self.digests[name]}
+        own = {name for name, digest in digests(entries).items() if digest != self.digests[name]}
+        names = set().union(*transport.from_all(own))  # a change may lie in another process's shard
+        changed = {name: tensor for name, tensor in entries.items() if name in names}
         return replace(self, header=self.header | {"edits": self.header["edits"] | on_host(changed)})
 
     def collect(self, transport: Transport, local: bool) -> dict[str, Any]:
         """Our part of the checkpoint: whole on process 0, or if ``local`` with each process's own workers."""
         records = iter(self.records) if local else states.to_first(transport, iter(self.records))
         workers = None if transport.isolated else dict(records)
+        if workers is not None and not local:
+            workers = joined(workers, self.header["shards"])
         unsaved = sorted(set().union(*transport.from_all(self.unsaved)))
         if unsaved:
             transport.warn(
@@ -102,6 +107,7 @@ def capturing(run: Run) -> Iterator[Saved]:
             "workers": run.layout.workers,
             "group_size": run.layout.group_size,
             "sharing": run.rows.layout.group_size,
+            "shards": run.layout.shards,
             "seed": run.setting.seed,
             "sampler_seed": run.setting.sampler_seed,
             "exact": run.exact and not run.turns.in_step,
@@ -154,6 +160,7 @@ def restore(run: Run, saved: dict[str, Any]) -> list[str]:
         dropped += run.roster.restore(
             codec, saved, run.rule.shared_model() if saved["workers"] != run.layout.workers else None
         )
+    run.groups.take_saved_gradients()
     for name, state in saved["optimizers"].items():
         if state and not (name in run.optimizers and run.optimizers[name]._load(state)):
             dropped.append(f"the state of the optimizer {name!r}")

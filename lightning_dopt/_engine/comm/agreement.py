@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
@@ -62,14 +62,14 @@ class Rendezvous:
             with self.transport.guard():
                 self.store.set(f"{topic}/{self.transport.rank}", pickle.dumps(value))
 
-    def read(self, topic: str, seconds: float | None = None) -> list[Any]:
-        """The other processes' values. With ``seconds``, only those that are posted by then."""
+    def read(self, topic: str, seconds: float | None = None, ranks: Sequence[int] | None = None) -> list[Any]:
+        """The other processes' values, or those of ``ranks``. With ``seconds``, only those posted by then."""
         transport = self.transport
         values = []
         deadline = time.monotonic() + (seconds or 0)
         if transport.alone():
             return []
-        for rank in (rank for rank in transport.world if rank != transport.rank):
+        for rank in (rank for rank in (transport.world if ranks is None else ranks) if rank != transport.rank):
             with suppress(RuntimeError) if seconds else nullcontext(), transport.guard(rank):
                 while not self.store.check([f"{topic}/{rank}"]):
                     late = time.monotonic() - deadline > (0 if seconds else transport.timeout.total_seconds())

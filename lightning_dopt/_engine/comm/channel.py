@@ -43,6 +43,11 @@ class Channel:
         self._seed = _seeds.derive(seed, _seeds.Stream.CODEC, zlib.crc32(name.encode()))
         self._requests: list[Request] = []
         self._pieces: WeakKeyDictionary[Schema, dict[int, list[Piece]]] = WeakKeyDictionary()
+        is_users = self.codec is not None and not is_ours(self.codec)
+        self.encoding: Callable[[Sequence[int]], AbstractContextManager[object]] = (
+            self.seeded if is_users else nullcontext
+        )
+        """A user's codec may draw random numbers. In here they depend on the step and some keys, and on no layout."""
         self.starting = partial(label, f"dopt::start {name}")
         """Around the packing and posting of an exchange."""
         self.waiting = partial(label, f"dopt::wait {name}")
@@ -51,7 +56,7 @@ class Channel:
     def pieces(self, schema: Schema, shares: int = 1) -> list[Piece]:
         known = self._pieces.setdefault(schema, {})
         if shares not in known:
-            with self.encoding(0):
+            with self.encoding([0]):
                 known[shares] = pieces_of(schema.on(self.device), self.compression, shares)
         return known[shares]
 
@@ -59,12 +64,8 @@ class Channel:
         """Of one worker's vector."""
         return bytes_of(self.pieces(schema))
 
-    def encoding(self, *keys: int) -> AbstractContextManager[None]:
-        """A user's codec may draw random numbers. In here they depend on the step and ``keys``, and on no layout."""
-        return nullcontext() if self.codec is None or is_ours(self.codec) else self.seeded(*keys)
-
     @contextmanager
-    def seeded(self, *keys: int) -> Iterator[None]:
+    def seeded(self, keys: Sequence[int] = ()) -> Iterator[None]:
         """Around a user's code, whose random numbers must be the same on every process."""
         with _seeds.preserved(self.device):
             _seeds.seed_globals(_seeds.derive(self._seed, self.transport.step, *keys), self.device)

@@ -110,7 +110,7 @@ class CodedSum:
         packets = self._own if is_run else {rank: self._packets(p, len(places)) for rank, p in self._shares.items()}
         for rows, (vector, *error) in in_runs(self._rows_at_once, vectors, *([] if errors is None else [errors])):
             own = first + rows if isinstance(rows, int) else slice(first + rows.start, first + rows.stop)
-            with self._channel.encoding(workers[rows if isinstance(rows, int) else rows.start], self._key):
+            with self._channel.encoding([workers[rows if isinstance(rows, int) else rows.start], self._key]):
                 for rank, pieces in self._shares.items():
                     for piece, fields in zip(pieces, packets[rank].at(own), strict=False):
                         _encode(piece, fields, piece.of(vector).to(device), origin, error[0] if error else None)

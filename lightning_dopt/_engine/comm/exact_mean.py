@@ -70,14 +70,15 @@ def _mean_across(channel: Channel, ranks: Ranks, terms: Iterable[Tensor], count:
     channel.swap(Swap(_bytes(dict.fromkeys(shares, mine)), _bytes(shares)))
 
 
-def _equal_everywhere(transport: Transport, terms: Sequence[Term]) -> bool:
+def _equal_everywhere(transport: Transport, layout: Layout, terms: Sequence[Term]) -> bool:
     """Then there is nothing to send, as just after a round."""
     seen: set[tuple[object, ...]] = set()
     for term in terms:
         if len(seen) < 2:
             tensors = {index: tensor for index, tensor in enumerate(term) if tensor is not None}
             seen.add(tuple(digests(tensors).values()))
-    return len(set().union(*transport.from_all(seen))) == 1
+    everyones = transport.from_all(seen)
+    return all(len(set().union(*everyones[shard :: layout.shards])) == 1 for shard in range(layout.shards))
 
 
 def mean_over_groups(
@@ -95,7 +96,7 @@ def mean_over_groups(
     count = len(counted) if transport.isolated else layout.groups
     for part, out in mean.parts.items():
         terms = [(each.parts[part], origins[row].parts[part] if origins else None) for row, each in enumerate(vectors)]
-        equal = not transport.alone() and _equal_everywhere(transport, terms)
+        equal = not transport.alone() and _equal_everywhere(transport, layout, terms)
         if not part.is_floating_point:
             out.copy_(terms[0][0])
             if not equal:

@@ -4,6 +4,7 @@ Only a group's first process uses the link, so that a group sends one model over
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -13,8 +14,10 @@ from lightning_dopt._engine.comm.transport import Transport
 
 def connect_groups(transport: Transport, layout: Layout) -> None:
     """All processes must call it."""
-    for group in range(layout.groups):
-        transport.connect(layout.holders_of(group))
+    by_shards = replace(layout.unsharded, group_size=layout.shards)
+    for each in (layout.unsharded, *([by_shards, *layout.for_each_shard()] if layout.shards > 1 else [])):
+        for group in range(each.groups):
+            transport.connect(each.holders_of(group))
 
 
 def relay(transport: Transport, layout: Layout, group: int, tensors: Sequence[Tensor]) -> None:

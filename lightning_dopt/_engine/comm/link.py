@@ -7,6 +7,7 @@ import torch
 
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.layout import Layout
+from lightning_dopt._engine.comm.wire import Arrangement
 from lightning_dopt._flat import Schema
 from lightning_dopt._stacks import floats_of
 from lightning_dopt.codecs import Codec
@@ -65,6 +66,9 @@ class Link(Protocol):
 
     def channel(self, name: str, compression: torch.dtype | Codec | None, on_host: bool = False) -> Channel:
         """For one exchange. Gathers and neighbours send their messages through it."""
+
+    def arrangement(self, channel: Channel, layout: Layout, schema: Schema) -> Arrangement:
+        """For vectors of ``schema`` that go through ``channel``."""
 
     def model_sum(self, channel: Channel, layout: Layout, weights: Schema, buffers: Schema, one_term: bool) -> ModelSum:
         """``one_term`` promises that this process adds no more than one."""

@@ -10,10 +10,26 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt._flat import ALIGNMENT, Entry, Schema, coded_width, regapped, rounded_up
+from lightning_dopt._stacks import in_layout
 from lightning_dopt.codecs import BlockCodec, Codec
 from lightning_dopt.vector import Vector
 
 Format = tuple[torch.Size, torch.dtype]
+
+
+class Arrangement:
+    """The flat storage, of this ``schema``, in which a vector meets the wire."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+
+    def of(self, vector: Vector) -> Vector:
+        """It may be ``vector`` itself."""
+        return in_layout(vector, self.schema)
+
+    def into(self, flat: Vector, vector: Vector) -> Vector:
+        """Give ``vector`` the values of ``flat``, and return it."""
+        return vector if flat is vector else vector.copy_(flat)
 
 
 class Piece(ABC):

@@ -23,7 +23,7 @@ from lightning_dopt._engine.data.sources import Source
 from lightning_dopt._engine.loop import ModuleCalls
 from lightning_dopt._engine.module.gradient_hooks import gradient_hooks, masks_of
 from lightning_dopt._engine.module.optimizers import loss_scale
-from lightning_dopt._engine.module.sandbox import without_side_effects
+from lightning_dopt._engine.module.sandbox import keeping_containers, without_side_effects
 from lightning_dopt._engine.module.snapshot import Snapshot
 from lightning_dopt._engine.workers.budget import free_memory
 from lightning_dopt._engine.workers.first import with_first_attributes
@@ -206,7 +206,8 @@ class Replay:
 
         _seeds.seed_globals(self._seed, self._transport.device)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            lists = keeping_containers(map(vars, self._calls.module.modules()))
+            with lists, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
                 self._calls.loss(batch)
         finally:
             snapshot.restore()

@@ -106,7 +106,7 @@ class AllToAll(Neighbours):
 
     @override
     def _cost(self) -> Cost:
-        return cost_of_sum(self._channel, *self._schemas, self._rows.layout.groups)
+        return cost_of_sum(self._channel, *self._whole_schemas, self._rows.layout.groups)
 
     @override
     def _describe_traffic(self) -> str:

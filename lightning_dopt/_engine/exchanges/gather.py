@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_dopt._describing import size_text
@@ -49,7 +50,11 @@ class Gather(Collective[dict[int, Vector]]):
 
     @property
     def _pieces(self) -> list[Piece]:
-        return self._channel.pieces(self._schemas[0])
+        return self._channel.pieces(self._wire.schema)
+
+    def _unpacked(self, fields: list[list[Tensor]]) -> Vector:
+        flat = decoded(self._pieces, fields, self._wire.schema)
+        return flat if flat.schema is self._schemas[0] else self._wire.into(flat, Vector.flat(self._schemas[0]))
 
     @override
     def _add(
@@ -67,22 +72,26 @@ class Gather(Collective[dict[int, Vector]]):
     def _begin(self) -> None:
         self._own = {}
         self._vectors = {}
+        self._wire = self._arrangement(self._schemas[0])
 
     @override
     def _include(self, terms: Sequence[Term]) -> None:
         for term in terms:
             self._own[term.worker] = packet = Packets(self._pieces, 1, self._channel.device)
-            with self._channel.encoding(term.worker):
+            vector = self._wire.of(term.vector)
+            origin = None if term.origin is None else self._wire.of(term.origin)
+            with self._channel.encoding([term.worker]):
                 for piece, fields in zip(self._pieces, packet.fields[0], strict=True):
-                    values = piece.of(term.vector)
-                    piece.encode(values if term.origin is None else values - piece.of(term.origin), fields)
+                    values = piece.of(vector)
+                    piece.encode(values if origin is None else values - piece.of(origin), fields)
 
     @override
     def _send(self, terms: int) -> None:
         transport = self._transport
         leaders = self._rows.layout.leaders
         own = sorted(self._own)
-        senders = transport.from_all(own)  # a rule may leave any worker out
+        everyones = transport.from_all(own)  # a rule may leave any worker out
+        senders: list[list[int]] = [workers if rank in leaders else [] for rank, workers in enumerate(everyones)]
         self._order = [worker for workers in senders for worker in workers]
         self._all = Packets(self._pieces, len(self._order), self._channel.device)
         starts = [0, *accumulate(map(len, senders))]
@@ -101,7 +110,7 @@ class Gather(Collective[dict[int, Vector]]):
         self._channel.wait()
         self._relay_result([self._all.bytes])
         rows = sorted(zip(self._order, self._all.fields, strict=True), key=itemgetter(0))
-        self._vectors = {worker: decoded(self._pieces, row, self._schemas[0]) for worker, row in rows}
+        self._vectors = {worker: self._unpacked(row) for worker, row in rows}
 
     @override
     def _result(self) -> dict[int, Vector]:
@@ -136,7 +145,7 @@ class Gather(Collective[dict[int, Vector]]):
 
     @override
     def _cost(self) -> Cost:
-        size = self._channel.message_bytes(self._schemas[0]) * max(0, len(self._participants.places) - 1)
+        size = self._channel.message_bytes(self._schemas[0].whole) * max(0, len(self._participants.places) - 1)
         return Cost(size * len(self._order), size, 1)
 
     @override

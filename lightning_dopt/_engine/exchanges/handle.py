@@ -9,13 +9,14 @@ from typing import Any
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.group import relay
 from lightning_dopt._engine.comm.link import Link
-from lightning_dopt._engine.comm.wire import Packets
+from lightning_dopt._engine.comm.wire import Arrangement, Packets
 from lightning_dopt._engine.exchanges.ledger import Cost, Ledger
 from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import PerWorker
 from lightning_dopt._engine.workers.stores import Kind
+from lightning_dopt._flat import Schema
 from lightning_dopt._plain import CPU
-from lightning_dopt._stacks import floats_of, in_layout
+from lightning_dopt._stacks import floats_of
 from lightning_dopt.vector import Vector
 
 
@@ -65,13 +66,21 @@ class Handle(ABC):
         channel = self._channel
         if channel.compression is None or self._errors is not None:
             return vector
-        flat = in_layout(vector, vector.schema)
+        arrangement = self._arrangement(vector.schema)
+        flat = arrangement.of(vector)
         for piece in channel.pieces(flat.schema):
             [[fields]] = Packets([piece], 1, channel.device).fields
-            with channel.encoding(piece.start):
+            with channel.encoding([piece.start]):
                 piece.encode(piece.of(flat).to(channel.device), fields)
             piece.of(flat).copy_(piece.decode(fields))
-        return vector if flat is vector else vector.copy_(flat)
+        return arrangement.into(flat, vector)
+
+    def _arrangement(self, schema: Schema) -> Arrangement:
+        return self._link.arrangement(self._channel, self._rows.layout, schema)
+
+    def _buffers_to_send(self, buffers: Schema) -> Schema:
+        """A group's buffers are its first worker's, and go with the first shard."""
+        return buffers if self._carries_buffers and not self._rows.layout.shard else buffers.only(())
 
     def _require_idle(self) -> None:
         if self.in_flight and not self._from_checkpoint:
@@ -111,7 +120,7 @@ class Handle(ABC):
 
     def _mark_started(self) -> None:
         layout = self._rows.layout
-        cost = self._cost().relayed(self._rows.weights.nbytes, layout.groups, layout.group_size)
+        cost = self._cost().relayed(self._rows.weights.whole.nbytes, layout.groups, layout.group_size)
         self._ledger.start(self._channel.name, cost)
         self._has_started = True
         self.in_flight = True
@@ -122,7 +131,7 @@ class Handle(ABC):
 
     def _relay_buffers(self) -> None:
         """Give every member of a group the floating-point buffers of its first."""
-        layout = self._rows.layout
+        layout = self._rows.layout.unsharded
         if layout.group_size == 1:
             return
         for replica in self._rows.replicas:

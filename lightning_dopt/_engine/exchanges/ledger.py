@@ -46,6 +46,7 @@ class Cost:
 
 
 def cost_of_sum(channel: Channel, weights: Schema, buffers: Schema, hosts: int) -> Cost:
+    weights = weights.whole
     if channel.codec is None:
         return Cost.of_ring(nbytes(fields_of(channel, weights, buffers)), hosts)
     size = channel.message_bytes(weights)

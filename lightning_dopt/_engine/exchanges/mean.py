@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from lightning_dopt._describing import size_text
 from lightning_dopt._engine.comm.coded import describe
+from lightning_dopt._engine.comm.group import relay_result
 from lightning_dopt._engine.comm.link import ModelSum, Term
 from lightning_dopt._engine.comm.sums import fields_of, nbytes
 from lightning_dopt._engine.exchanges.collective import Collective
@@ -65,7 +66,9 @@ class Mean(Collective[Vector]):
         keeps_rows = self._participants.keep_rows
         if self._sum is None:
             one_term = keeps_rows and len(self._rows.replicas) == 1
-            self._sum = self._link.model_sum(self._channel, self._rows.layout, weights, buffers, one_term)
+            self._sum = self._link.model_sum(
+                self._channel, self._rows.layout, weights, self._buffers_to_send(buffers), one_term
+            )
         self._sum.begin(self._participants.places)
         self._shares: dict[int, float] = {}
         if keeps_rows and buffers.float_sizes and not self._sent_buffers:
@@ -93,7 +96,12 @@ class Mean(Collective[Vector]):
         weights, buffers, counted = total = self._sum.finish()
         if counted != 1:
             total.to_mean_()
-        self._relay_result([*weights.tensors, *floats_of(buffers)])
+        layout = self._rows.layout
+        if layout.shard:
+            buffers = Vector.flat(self._schemas[1].on(self._channel.device))
+        self._relay_result(weights.tensors)
+        if layout.group_size > 1:
+            relay_result(self._transport, layout.unsharded, floats_of(buffers))
         self._mean = weights
         self._mean_buffers = buffers
         if self._channel.device != self._rows.device:

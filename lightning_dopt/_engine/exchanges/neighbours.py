@@ -13,7 +13,6 @@ from lightning_dopt._engine.exchanges.participants import describe_period
 from lightning_dopt._engine.exchanges.routes import Router
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.workers.state import ReplicaState
-from lightning_dopt._stacks import in_layout
 from lightning_dopt.vector import Vector
 
 _LARGEST_FOR_GAP = 512  # it takes a dense decomposition
@@ -89,26 +88,24 @@ class Neighbours(Handle):
     def _add(self, vectors: Mapping[ReplicaState, Vector], alpha: float) -> None:
         with self._channel.waiting():
             self._receive()
-            flat = {replica: in_layout(vector, self._schemas[0]) for replica, vector in vectors.items()}
+            flat = {replica: self._wire.of(vector) for replica, vector in vectors.items()}
             self._mix({replica.index: vector for replica, vector in flat.items() if replica.leads}, alpha)
             if self._rows.layout.group_size > 1:
                 for replica, vector in flat.items():
                     relay(self._transport, self._rows.layout, replica.index, vector.tensors)
             for vector, mixed in zip(vectors.values(), flat.values(), strict=True):
-                if mixed is not vector:
-                    vector.copy_(mixed)
+                self._wire.into(mixed, vector)
 
     def _finish(self) -> None:
         mixes = bool(self._schemas[1].float_sizes)
         self._end({replica.index: replica.buffers for replica in self._rows.replicas if replica.leads and mixes})
-        if mixes:
+        if self._carries_buffers and self._rows.buffers.float_sizes:
             self._relay_buffers()
         self._mark_finished()
 
     def _led(self, vectors: Sequence[Vector], buffers: Sequence[Vector]) -> Models:
-        weights = self._rows.weights
         return {
-            replica.index: (in_layout(vector, weights), own if self._carries_buffers else self._no_buffers)
+            replica.index: (self._wire.of(vector), own if self._schemas[1].entries else self._no_buffers)
             for replica, vector, own in zip(self._rows.replicas, vectors, buffers, strict=True)
             if replica.leads
         }
@@ -120,8 +117,10 @@ class Neighbours(Handle):
 
     @override
     def _save_in_flight(self, model_changes: bool) -> dict[str, Any]:
-        for group, (vector, buffers) in self._led(*self._declare_stores({})).items():
-            self._copy_sent(group, vector, buffers)
+        stores, buffers = self._declare_stores({})
+        for group, (vector, own) in self._led(stores, buffers).items():
+            self._copy_sent(group, vector, own)
+            self._wire.into(vector, stores[group - self._rows.replicas[0].index])
         return {"number": self._number}
 
     @override
@@ -134,7 +133,9 @@ class Neighbours(Handle):
     def _free(self) -> None:
         buffers = self._rows.buffers
         self._no_buffers = Vector.flat(buffers.only(()))
-        self._schemas = self._rows.weights, buffers if self._carries_buffers else self._no_buffers.schema
+        self._wire = self._arrangement(self._rows.weights)
+        self._schemas = self._wire.schema, self._buffers_to_send(buffers)
+        self._whole_schemas = self._rows.weights.whole, buffers if self._carries_buffers else self._no_buffers.schema
 
     @override
     def _describe(self) -> list[str]:

@@ -85,6 +85,8 @@ class PointToPoint(Neighbours):
         super()._free()
         weights, buffers = self._schemas
         self._usual = _Messages(self._channel.pieces(weights), buffers)
+        whole, all_buffers = self._whole_schemas
+        self._whole_bytes = _Messages(self._channel.pieces(whole), all_buffers).nbytes
         self._mixer = Mixer(weights.device, len(self._rows.replicas) * sum(weights.sizes.values()))
         self._forget_exchange()
 
@@ -117,16 +119,19 @@ class PointToPoint(Neighbours):
         messages = self._messages
         groups = list(models)
         lists = [[vector for vector, _ in models.values()]]
+        states = [] if copies is None else [copies[group - self._rows.replicas[0].index] for group in groups]
         if copies is not None:
-            lists.append([copies[group - self._rows.replicas[0].index] for group in groups])
+            lists.append(list(map(self._wire.of, states)))
         needs_no_scratch = messages.are_plain and copies is None
         length = max(1, len(groups)) if needs_no_scratch else messages.rows_at_once
         for rows, (vector, *copy) in in_runs(length, *lists):
-            with self._channel.encoding(groups[rows if isinstance(rows, int) else rows.start]):
+            with self._channel.encoding([groups[rows if isinstance(rows, int) else rows.start]]):
                 for piece, fields in zip(messages.weights, table.at(rows), strict=False):
                     piece.encode(piece.of(vector) - piece.of(copy[0]) if copy else piece.of(vector), fields)
                     if copy:
                         piece.of(copy[0]).add_(piece.decode(fields))
+        for flat, state in zip(lists[-1], states, strict=False):
+            self._wire.into(flat, state)
         if messages.buffers:
             for rows, [buffers] in in_runs(max(1, len(groups)), [own for _, own in models.values()]):
                 for piece, fields in zip(messages.buffers, table.at(rows)[len(messages.weights) :], strict=True):
@@ -198,7 +203,7 @@ class PointToPoint(Neighbours):
 
     @override
     def _cost(self) -> Cost:
-        return Cost(self._routes.edges * self._usual.nbytes, self._routes.degree * self._usual.nbytes, 1)
+        return Cost(self._routes.edges * self._whole_bytes, self._routes.degree * self._whole_bytes, 1)
 
     @override
     def _describe_traffic(self) -> str:

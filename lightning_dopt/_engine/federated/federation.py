@@ -254,7 +254,7 @@ class Federation:
                 yield slot.replica.worker
 
     def train_groups(self) -> Iterator[list[Worker]]:
-        return ([slot.replica.worker for slot in slots] for slots in self._trained_slots())
+        return map(lambda slots: [slot.replica.worker for slot in slots], self._trained_slots())  # noqa: C417
 
     def _trained_slots(self) -> Iterator[list[WorkerState]]:
         self._require_next("clients")

@@ -38,6 +38,12 @@ class Binding:
             tensor.data = view.clone() if copies else view
         self.tie()
 
+    def release(self) -> None:
+        """Give the tensors memory of their own."""
+        for tensor in self.tensors:
+            tensor.data = tensor.data.clone()
+        self.tie()
+
     def tie(self) -> None:
         for tie in self.ties.values():
             tie.tensor.data = tie.view_of(self.named[tie.to].data)

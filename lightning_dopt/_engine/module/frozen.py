@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_dopt._changes import Digest, digests, same
 from lightning_dopt._engine.module.write_counters import WriteCounters
+from lightning_dopt._shards import is_sharded
 
 
 def _twin_of(parameter: Tensor) -> Tensor:
@@ -52,8 +53,8 @@ class Frozen:
         self.is_armed = False
 
     def _unwritten(self) -> dict[str, Tensor]:
-        plain = ((name, p) for name, p in self.parameters.items() if type(p.data) is Tensor and not p.is_sparse)
-        return {name: parameter for name, parameter in plain if name not in self.originals and parameter.numel()}
+        plain = ((name, p) for name, p in self.parameters.items() if not is_sharded(p) and type(p.data) is Tensor)
+        return {name: p for name, p in plain if name not in self.originals and not p.is_sparse and p.numel()}
 
     def watch(self, parameters: dict[str, Tensor]) -> None:
         """At the start and after each look at the model. It may wait for the device."""

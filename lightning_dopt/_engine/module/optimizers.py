@@ -6,12 +6,26 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_dopt._engine.module.overlay import Overlay
 from lightning_dopt._engine.workers.state import ReplicaState
+
+ELEMENTWISE = (
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Adagrad,
+    optim.Adadelta,
+    optim.Rprop,
+)
+"""Those that treat each number on its own."""
 
 
 def copy_state(state: dict[Any, Any]) -> defaultdict[Any, Any]:

@@ -15,6 +15,7 @@ from lightning_dopt._engine.module.snapshot import Snapshot
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._patching import patched
 from lightning_dopt._plain import on_host
+from lightning_dopt._shards import local_of
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def _containers_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
 
 
 @contextmanager
-def _keeping_containers(spaces: Iterable[Mapping[str, Any]]) -> Iterator[None]:
+def keeping_containers(spaces: Iterable[Mapping[str, Any]]) -> Iterator[None]:
     values = (value for space in spaces for value in space.values())
     contents = [(container, copy.copy(container)) for container in _containers_in(values)]
     try:
@@ -59,7 +60,7 @@ def keeping_attributes(owners: Sequence[Any]) -> Iterator[None]:
     """Undo what is done in here to the attributes of plain objects, and to the containers and tensors among them."""
     spaces = [owner.__dict__ for owner in owners]
     snapshot = Snapshot(nn.Module(), spaces, spaces)
-    with _keeping_containers(spaces):
+    with keeping_containers(spaces):
         try:
             yield
         finally:
@@ -72,7 +73,7 @@ def without_any_effect(calls: ModuleCalls, module: WorkerModule) -> Iterator[Non
     weights = on_host(module.parameters)
     places = {name: (each.data, each.requires_grad) for name, each in module.parameters.items()}
     states = [(each, "state", copy_state(each.state)) for each in module.optimizers.all if "state" in vars(each)]
-    containers = _keeping_containers(map(vars, module.root.modules()))
+    containers = keeping_containers(map(vars, module.root.modules()))
     with patched(*states), keeping_settings(module), without_side_effects(calls, module), containers:
         yield
     for name, parameter in module.parameters.items():
@@ -84,7 +85,7 @@ def without_any_effect(calls: ModuleCalls, module: WorkerModule) -> Iterator[Non
 @contextmanager
 def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], attributes: Values) -> Iterator[None]:
     """The consensus that is showing takes one worker's values for a while. What is done in here leaves no trace."""
-    shown = module.parameters | module.buffers.named
+    shown = {name: local_of(tensor) for name, tensor in (module.parameters | module.buffers.named).items()}
     names = [name for name in entries.keys() & shown.keys() if entries[name].data_ptr() != shown[name].data_ptr()]
     before = on_host({name: shown[name] for name in names})
     module.show_attributes(attributes)
@@ -92,7 +93,7 @@ def with_worker_weights(module: WorkerModule, entries: Mapping[str, Tensor], att
     try:
         for name in names:
             shown[name].data.copy_(entries[name])
-        with _keeping_containers(map(vars, module.root.modules())):
+        with keeping_containers(map(vars, module.root.modules())):
             yield
     finally:
         snapshot.restore()
@@ -111,7 +112,7 @@ def keeping_metrics(module: WorkerModule) -> Iterator[list[str]]:
     try:
         with ExitStack() as stack:
             for metric in metrics:
-                stack.enter_context(_keeping_containers(map(vars, metric.modules())))
+                stack.enter_context(keeping_containers(map(vars, metric.modules())))
             yield updated
     finally:
         updated += [type(m).__name__ for m, count in zip(metrics, counts, strict=True) if m.update_count != count]

@@ -21,6 +21,7 @@ from lightning_dopt._engine.module.reach import ATOMS, is_iterator, reach
 from lightning_dopt._engine.module.snapshot import Snapshot
 from lightning_dopt._engine.module.ties import Tie
 from lightning_dopt._engine.workers.state import ReplicaState, WorkerState
+from lightning_dopt.vector import Vector
 
 _FIRST_BATCHES = 3
 
@@ -205,6 +206,15 @@ class WorkerModule:
         self.buffers.reclaim(self.active.buffers)
         if self.frozen.parameters:
             self.frozen.capture(self.active.replica.written)
+
+    def bring_weights_home(self, weights: Vector) -> None:
+        """Where the workers' own ``weights`` are showing, unwatched. One that a hook has moved would lose its value."""
+        # By the names that they have rows under, since pruning renames them.
+        for name, parameter in (dict(self.root.named_parameters()) | self.weights.named).items():
+            home = weights.named.get(name)
+            fits = home is not None and (home.shape, home.dtype) == (parameter.shape, parameter.dtype)
+            if home is not None and fits and parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
 
     def _reclaim_parameters(self) -> None:
         """A parameter that the step makes anew gives its value to the old one, which the optimizer still has."""

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from lightning_dopt._engine.module.optimizers import ELEMENTWISE
 from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import ReplicaState
 from lightning_dopt._flat import with_own_storage
 
-_ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop)
-_ELEMENTWISE += (optim.Adagrad, optim.Adadelta, optim.Rprop)  # type: ignore[assignment]
 _COUNTS = ("step", "mu_product")
 """State that is one number for a whole tensor."""
 
@@ -29,7 +28,7 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
     special = any(
         group.get(key) for group in optimizer.param_groups for key in ("fused", "capturable", "differentiable")
     )
-    return type(optimizer) in _ELEMENTWISE and not hooked and not special
+    return type(optimizer) in ELEMENTWISE and not hooked and not special
 
 
 class _Stack:

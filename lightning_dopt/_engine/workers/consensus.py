@@ -41,7 +41,7 @@ class Display:
         if written:
             binding = Binding({name: frozen.parameters[name] for name in sorted(written)}, module.device)
             values = [Vector.flat(binding.schema).load(frozen.originals | r.written) for r in rows.replicas]
-            self._shown.append((binding, mean_over_groups(transport, rows.layout, values)))
+            self._shown.append((binding, mean_over_groups(transport, rows.layout.unsharded, values)))
         for binding, vector in self._shown:
             binding.point(vector)
         module.set_gradients({})
@@ -90,19 +90,9 @@ class Display:
         with patched(*((kind, "__setattr__", noting(kind.__setattr__)) for kind in kinds)):
             yield
 
-    def _bring_weights_home(self) -> None:
-        """The workers' own weights are not watched, so a hook or an RNN that has moved one would lose its value."""
-        [(_, weights), *_] = self._shown
-        # By the names that they have rows under, since pruning renames them.
-        for name, parameter in (dict(self._module.root.named_parameters()) | self._module.weights.named).items():
-            home = weights.named.get(name)
-            fits = home is not None and (home.shape, home.dtype) == (parameter.shape, parameter.dtype)
-            if home is not None and fits and parameter.data_ptr() != home.data_ptr():
-                parameter.data = home.copy_(parameter.data)
-
     def share(self) -> None:
         if not self.copies_weights:
-            self._bring_weights_home()
+            self._module.bring_weights_home(self._shown[0][1])
         self._state_edits.share()
         assigned = [key for key, unchanged in self._assigned.items() if unchanged]
         written = [key for key, contents in self._own_values.items() if contents.has_changed(may_wait=True)]
@@ -130,6 +120,4 @@ class Display:
         """Leave the module with ordinary tensors of its own, which hold the consensus."""
         self._reference = {}
         for binding, _ in self._copies():
-            for tensor in binding.tensors:
-                tensor.data = tensor.data.clone()
-            binding.tie()
+            binding.release()

@@ -30,6 +30,7 @@ class Health:
         self._position = position
         self._compression = compression
         self._conditions: dict[str, Tensor] = {}
+        self._refusals: dict[str, Tensor] = {}
         self._warned: set[str] = set()
         self._since = torch.full([len(self._rows.members)], math.inf, device=self._rows.device)
         self._placeholders = self._nans_in_buffers().max()
@@ -38,6 +39,16 @@ class Health:
     def warn_if(self, condition: Tensor, message: str) -> None:
         if message not in self._warned:
             self._conditions[message] = condition | self._conditions.get(message, False)
+
+    def refuse_if(self, condition: Tensor, message: str) -> None:
+        self._refusals[message] = condition | self._refusals.get(message, False)
+        if condition.is_cpu:
+            self._read_refusals()
+
+    def _read_refusals(self) -> None:
+        for message, condition in self._refusals.items():
+            if condition and not self._rendezvous.transport.isolated:
+                raise RuntimeError(message)
 
     def _nans_in_buffers(self) -> Tensor:
         """Infinities are at home there, in masks and running extremes."""
@@ -81,6 +92,7 @@ class Health:
 
     def suspects(self) -> Suspects:
         """It waits for the device, and gives the warnings that are due too."""
+        self._read_refusals()
         while self._conditions:
             message, condition = self._conditions.popitem()
             if condition:

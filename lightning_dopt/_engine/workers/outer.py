@@ -4,10 +4,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dopt import _plain
+from lightning_dopt._engine.module.optimizers import ELEMENTWISE
+from lightning_dopt._engine.sharded.optimizers import refuse_whole_matrices
+from lightning_dopt._shards import as_piece, local_of, spread_state
 from lightning_dopt.vector import Vector
 
 
@@ -25,21 +28,37 @@ class OuterOptimizer:
         self._trained = trained
         self._parameters: dict[str, nn.Parameter] = {}
         self._optimizer: Optimizer | None = None
+        self._is_elementwise = True
+        if factory is not None and model.schema.cuts:
+            trial = factory([nn.Parameter(torch.zeros(2, 2))])
+            self._is_elementwise = type(trial) in ELEMENTWISE
+            mesh = next(iter(model.schema.cuts.values())).line
+            if not self._is_elementwise and model.schema.device.type != mesh.device_type:
+                raise ValueError(
+                    f"{type(trial).__name__} may need whole matrices, so its shards must be on the device."
+                )
+            refuse_whole_matrices(trial, mesh, model.schema.device)
 
     def _bind(self, names: Collection[str]) -> Optimizer:
         """Follow the model, which gains entries when weights are unfrozen."""
         assert self._factory is not None
         views = self._model.named
         known = self._parameters
-        new = {n: nn.Parameter(views[n]) for n in names if n not in known or known[n].shape != views[n].shape}
+        changed = [n for n in names if n not in known or local_of(known[n]).shape != views[n].shape]
+        new = {name: nn.Parameter(self._as_stepped(name, views[name])) for name in changed}
         known |= new
         if self._optimizer is None:
             self._optimizer = self._factory(list(new.values()))
         elif new:
             self._optimizer.add_param_group({"params": list(new.values())})
         for name in names:
-            known[name].data = views[name]
+            local_of(known[name]).data = views[name]
         return self._optimizer
+
+    def _as_stepped(self, name: str, tensor: Tensor) -> Tensor:
+        """An optimizer that may look at a whole tensor must know that it has a shard."""
+        cut = self._model.schema.cuts.get(name)
+        return tensor if cut is None or self._is_elementwise else cut.spread(tensor)
 
     def step(self, change: Vector) -> None:
         """Step with the gradient ``−change``, where ``change`` is the mean of x − c. It is overwritten.
@@ -56,7 +75,7 @@ class OuterOptimizer:
             optimizer = self._bind(stepped)
             change.mul_(-1)
             for name in stepped:
-                self._parameters[name].grad = change.named[name]
+                self._parameters[name].grad = self._as_stepped(name, change.named[name])
             optimizer.step()
             optimizer.zero_grad()
 
@@ -66,7 +85,17 @@ class OuterOptimizer:
         names = {parameter: name for name, parameter in self._parameters.items()}
         groups = [[names.get(p) for p in group["params"]] for group in self._optimizer.param_groups]
         state = _plain.encode(self._optimizer.state_dict(), copy=False)
+        for name, own in self._sharded_states(groups, state):
+            shape = self._model.named[name].shape
+            rows = self._model.schema.cuts[name].shape[0]
+            own |= {key: as_piece(each, rows) for key, each in own.items() if getattr(each, "shape", None) == shape}
         return {"groups": groups, "optimizer": state, "settings": _settings_of(self._optimizer)}
+
+    def _sharded_states(self, groups: list[list[Any]], state: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+        names = [name for group in groups for name in group]
+        return [
+            (names[number], own) for number, own in state["state"].items() if names[number] in self._model.schema.cuts
+        ]
 
     def _load(self, state: dict[str, Any]) -> bool:
         """Says whether the state fits. A setting that the user has changed, such as the rate, takes its new value."""
@@ -80,6 +109,14 @@ class OuterOptimizer:
             return False
         for group in state["groups"]:
             optimizer = self._bind(group)
+        for name, own in self._sharded_states(state["groups"], saved):
+            cut = self._model.schema.cuts[name]
+            if self._is_elementwise:
+                own |= {
+                    key: cut.own_rows(each) for key, each in own.items() if getattr(each, "shape", None) == cut.shape
+                }
+            else:
+                own |= spread_state(self._parameters[name], own)
         changed = {name: trial.defaults[name] for name in trial.defaults if before.get(name, now[name]) != now[name]}
         optimizer.load_state_dict(saved | {"param_groups": [group | changed for group in saved["param_groups"]]})
         return True

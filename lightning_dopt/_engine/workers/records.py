@@ -15,6 +15,8 @@ from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import ReplicaState, WorkerState
 from lightning_dopt._plain import on_host
+from lightning_dopt._shards import spread_state
+from lightning_dopt._stacks import on_host_in_pieces
 from lightning_dopt.vector import Vector
 
 Record = dict[str, Any]
@@ -80,7 +82,7 @@ class Records:
             "buffers": on_host(worker.buffers.named, self._copy),
             **self.of_attributes(worker),
             "gradients": on_host(pending, self._copy),
-            "state": {name: on_host(row.named, self._copy) for name, row in self._member_rows(worker).items()},
+            "state": {name: on_host_in_pieces(row, self._copy) for name, row in self._member_rows(worker).items()},
         }
 
     def _member_rows(self, worker: WorkerState) -> dict[str, Vector]:
@@ -123,8 +125,10 @@ class Records:
         return module.attributes.adopt(self._read_values(record["attributes"], module.attributes))
 
     def of_replica(self, replica: ReplicaState, weights: bool) -> Record:
-        own = replica.weights.named | self._module.weights.tied_entries(replica.weights) if weights else {}
-        tensors = {"weights": on_host(own, self._copy), "written": on_host(replica.written, self._copy)}
+        is_swapped = bool(self._rows.weights.cuts)  # with the consensus, before the record is written
+        tied = on_host(self._module.weights.tied_entries(replica.weights) if weights else {}, self._copy)
+        own = on_host_in_pieces(replica.weights, self._copy or is_swapped) if weights else {}
+        tensors = {"weights": own | tied, "written": on_host(replica.written, self._copy)}
         return tensors | self.of_optimizers(replica) | self.of_scaler(replica) | self.of_stores(replica)
 
     def into_replica(self, replica: ReplicaState, record: Record) -> None:
@@ -139,7 +143,7 @@ class Records:
         for optimizer, states in zip(optimizers.all, record.get("optimizers", ()), strict=False):
             stepped = self._stepped_by(optimizer)
             keys = [key[0] if isinstance(key, tuple) else stepped[key] for key in states]
-            values = self._decode(list(states.values()))
+            values = [spread_state(key, self._decode(state)) for key, state in zip(keys, states.values(), strict=True)]
             replica.states[optimizer] = defaultdict(dict, zip(keys, values, strict=True))
             _place_step_counts(optimizer, replica.states[optimizer], list(states.values()))
         if "settings" in record:
@@ -155,7 +159,7 @@ class Records:
 
     def of_stores(self, owner: ReplicaState | None) -> Record:
         saved = {name: store for name, store in self._rows.stores.items() if store.kind != "scratch"}
-        state = {name: on_host(vector.named, self._copy) for name, vector in self._owned(saved, owner).items()}
+        state = {name: on_host_in_pieces(vector, self._copy) for name, vector in self._owned(saved, owner).items()}
         values = {}
         for name, namespace in self._owned(self._rows.values, owner).items():
             try:

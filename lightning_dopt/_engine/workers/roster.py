@@ -15,6 +15,7 @@ from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.records import Record, Records
 from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import ReplicaState, Worker
+from lightning_dopt._stacks import in_layout
 from lightning_dopt.vector import Vector
 
 
@@ -78,7 +79,8 @@ class Residents:
             self._module.activate(before)
 
     def mean(self, vectors: list[Vector], origins: list[Vector]) -> Vector:
-        return mean_over_groups(self._transport, self._rows.layout, vectors, origins)
+        flat = [in_layout(vector, self._rows.weights) for vector in vectors]
+        return mean_over_groups(self._transport, self._rows.layout, flat, origins)
 
     def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
         rows = self._rows
@@ -86,7 +88,8 @@ class Residents:
             weights = rows.storage.to_show(rows.replicas[0].weights)
         elif weights is None:
             weights = self.mean([replica.weights for replica in rows.replicas], [])
-        return weights, self.mean([replica.buffers for replica in rows.replicas], [])
+        buffers = [replica.buffers for replica in rows.replicas]
+        return weights, mean_over_groups(self._transport, rows.layout.unsharded, buffers)
 
     def contributors(self) -> dict[int, float]:
         return dict.fromkeys(range(self._rows.layout.workers), 1)

@@ -65,7 +65,8 @@ class Rows:
             member.replica.members.append(member)
         for replica in self.replicas:
             replica.buffers = replica.members[0].buffers
-            replica.worker = Worker(replica.index, replica.weights, replica.buffers, replica.leads, replica.row)
+            leads = replica.leads and not self.layout.shard
+            replica.worker = Worker(replica.index, replica.weights, replica.buffers, leads, replica.row)
         self.workers[:] = [replica.worker for replica in self.replicas]
 
     # Declared state

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_dopt._engine.module.ties import Tie, find_ties
 from lightning_dopt._flat import Schema
-from lightning_dopt._stacks import stacked
+from lightning_dopt._stacks import as_views, stacked
 from lightning_dopt.vector import Vector
 
 
@@ -53,7 +53,7 @@ class SharedModel:
 
     def new_rows(self, schema: Schema, values: Sequence[Mapping[str, Tensor]]) -> list[Vector]:
         [shared] = values
-        return [Vector({name: shared[name] for name in schema.names})]
+        return [as_views(schema, shared)]
 
     def ties(self, parameters: Mapping[str, Tensor], weights: Collection[str]) -> dict[str, Tie]:
         return {}

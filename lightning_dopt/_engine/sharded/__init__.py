@@ -1,0 +1,1 @@
+"""Groups whose weights are spread over their processes by FSDP2."""

@@ -68,13 +68,15 @@ def bare_gem(clock: Clock) -> None:
         clock.tick(model)
 
 
-def bare_agem(clock: Clock) -> None:
+def bare_agem(clock: Clock, by_task: bool = True) -> None:
+    """``by_task``, as the strategy does it, a module can choose its head by the batch."""
     model = WORKLOAD.model().to(clock.device)
     optimizer = WORKLOAD.optimizer(model.parameters())
     inputs, labels = map(torch.cat, zip(*past_tasks(clock.device), strict=True))
     for batch in WORKLOAD.batches(clock.device):
         drawn = torch.randperm(len(labels))[:PER_TASK]
-        past = gradient_of(model, (inputs[drawn], labels[drawn]))
+        parts = [drawn[drawn // PER_TASK == task] for task in range(TASKS)] if by_task else [drawn]
+        past = sum(gradient_of(model, (inputs[part], labels[part])) * (len(part) / PER_TASK) for part in parts)
         gradient = gradient_of(model, batch)
         if (dot := past @ gradient) < 0:
             gradient -= dot / (past @ past) * past
@@ -92,6 +94,8 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
     cases = {"gem": (bare_gem, GEM), "agem": (bare_agem, AGEM)}
     for bare, kind in (cases[case] for case in options.cases):
         loops = {"Bare loop": bare, kind.__name__: partial(ours, kind=kind)}
+        if kind is AGEM:
+            loops["Bare loop, all tasks in one batch"] = partial(bare, by_task=False)
         jobs = {name: Job(loop, options.accelerator, options.steps or 40, warmup=8) for name, loop in loops.items()}
         yield from take_turns(f"{kind.__name__}, {TASKS} past tasks", jobs, options.repeats, options.cpu_time)
 

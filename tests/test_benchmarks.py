@@ -85,7 +85,7 @@ def test_the_bare_gem_loop_and_the_strategy_learn_the_same_weights(monkeypatch):
             ends.append(torch.from_numpy(job.lap().weights))
     torch.testing.assert_close(ends[0], ends[1])
     assert not torch.allclose(ends[0], ends[2], atol=1e-3)
-    assert len(rows_of(continual, "--steps", "1")) == 4
+    assert len(rows_of(continual, "--steps", "1")) == 5
 
 
 @needs_hosts

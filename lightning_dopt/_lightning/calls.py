@@ -18,6 +18,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer import call
 from torch import Tensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dopt._engine.loop import Adjust
@@ -209,8 +210,15 @@ class DirectCalls(LightningCalls):
 
     @override
     def zero_grad(self, index: int) -> None:
-        if index % self.accumulation() == 0:
-            self._trainer.optimizers[0].zero_grad()
+        if index % self.accumulation():
+            return
+        optimizer = self._trainer.optimizers[0]
+        if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+            optimizer.zero_grad()
+            return
+        for group in optimizer.param_groups:  # torch's own takes ten times as long, for its profiler and compiler
+            for weight in group["params"]:
+                weight.grad = None
 
     @override
     def backward(self, loss: Tensor) -> None:

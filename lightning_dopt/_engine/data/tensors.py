@@ -51,6 +51,7 @@ class Tensors:
     def __init__(self, tensors: Sequence[Tensor], subsets: Sequence[Any], device: torch.device) -> None:
         self._tensors = tensors
         self._device = device
+        self._pins = device.type == "cuda"
         self._subsets = [np.asarray(indices) for indices in subsets]
 
     @classmethod
@@ -73,13 +74,18 @@ class Tensors:
         places = np.asarray(indices)
         for subset in self._subsets:
             places = subset[places]
-        index = torch.from_numpy(np.where(places < 0, places + len(self._tensors[0]), places).astype(np.int64).ravel())
-        batch = []
-        for each in self._tensors:
-            room = None if each.requires_grad else _room(each, (len(index), *each.shape[1:]), self._device)
-            rows = torch.index_select(each, 0, index.to(each.device, non_blocking=True), out=room)
-            batch.append(rows.view(*places.shape, *each.shape[1:]))
-        return batch
+        if places.size and places.min() < 0:
+            places = np.where(places < 0, places + len(self._tensors[0]), places)
+        index = torch.from_numpy(places.astype(np.int64).ravel())
+        batch = [self._rows(each, index) for each in self._tensors]
+        return batch if places.ndim == 1 else [rows.unflatten(0, places.shape) for rows in batch]
+
+    def _rows(self, tensor: Tensor, index: Tensor) -> Tensor:
+        if self._pins and tensor.is_cpu and not tensor.requires_grad:
+            return torch.index_select(
+                tensor, 0, index, out=_room(tensor, (len(index), *tensor.shape[1:]), self._device)
+            )
+        return tensor.index_select(0, index if tensor.is_cpu else index.to(tensor.device, non_blocking=True))
 
     def row(self, batches: Sequence[Any]) -> list[Any]:
         if len(batches) == 1 or len(set(map(len, batches))) > 1:

@@ -27,9 +27,10 @@ def _transposed_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 def _cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     """torch's rule goes through a decomposition in Python, which takes longer than a small network."""
+    targets = targets.unsqueeze(1)
     counted = targets != ignore_index
-    picked = logits.log_softmax(1).gather(1, (targets * counted).unsqueeze(1)).squeeze(1)
-    return -torch.where(counted, picked, 0).sum() / counted.sum()
+    picked = logits.log_softmax(1).gather(1, targets * counted)
+    return torch.where(counted, picked, 0).sum() / -counted.sum()
 
 
 def _padded_embedding(indices: Tensor, weight: Tensor, padding_idx: int, **options: Any) -> Tensor:
@@ -57,7 +58,7 @@ class Layers(TorchFunctionMode):
         call = func
         if func is functional.linear and len(args) > 1 and not kwargs and id(args[1]) in self._mapped:
             has_few_rows = args[0].ndim == args[1].ndim == 2 and args[0].shape[0] < args[0].shape[1]
-            call = _transposed_linear if has_few_rows and torch.is_grad_enabled() else func
+            call = _transposed_linear if has_few_rows else func
         if func in _WITH_BIAS or func in _WITH_STATISTICS:
             is_narrow = torch.is_autocast_enabled(self._device)
             return self._autocast(call, func in _WITH_BIAS, args, kwargs) if is_narrow else call(*args, **kwargs)

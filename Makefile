@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/examples.installed
 	$(BIN)/python examples/quickstart.py
 
-test: .venv/dev.installed
+test: .venv/dev.installed .venv/seaweedfs
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev.installed
@@ -16,6 +16,10 @@ lint: .venv/dev.installed
 
 docs: .venv/docs.installed
 	$(BIN)/mkdocs build --strict
+
+# The tests of sites start this S3 server. Without micromamba they skip, and say why.
+.venv/seaweedfs: | .venv/dev.installed
+	if command -v micromamba; then micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs; fi
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

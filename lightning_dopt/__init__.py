@@ -4,6 +4,7 @@ import sys
 
 from lightning_dopt import arguments, memory, partitions, topologies
 from lightning_dopt._engine.checkpoint.format import load_workers
+from lightning_dopt._engine.sites.record import read_rounds
 from lightning_dopt.aggregators import Aggregator, Krum, Median, TrimmedMean
 from lightning_dopt.callbacks import (
     BatchNormRecalibration,
@@ -20,6 +21,7 @@ from lightning_dopt.callbacks import (
 from lightning_dopt.codecs import Codec, TopK
 from lightning_dopt.memory import EpisodicMemory
 from lightning_dopt.partitions import ByKey, Dirichlet, LabelShards, Partition
+from lightning_dopt.sites import Sites
 from lightning_dopt.strategies import (
     AGEM,
     GEM,
@@ -77,6 +79,7 @@ __all__ = [
     "TrimmedMean",
     "RuleMonitor",
     "SearchMonitor",
+    "Sites",
     "TopK",
     "Topology",
     "TrafficMonitor",
@@ -85,6 +88,7 @@ __all__ = [
     "WorkerValidation",
     "arguments",
     "load_workers",
+    "read_rounds",
     "topologies",
 ]
 

@@ -17,6 +17,7 @@ PACKAGE = Path(lightning_dopt.__file__).parent
 # A layer may import itself and those after it. Any other module is plain maths or a tool, and comes last.
 LAYERS = [
     "pytorch_lightning",
+    "status",
     "check",
     "__init__",
     "plotting",
@@ -109,7 +110,7 @@ def texts_of(modules):
 def test_the_engines_folders_are_those_that_the_manual_describes():
     folders = {module.parts[1] for module in MODULES if module.parts[0] == "_engine" and len(module.parts) > 2}
     manual = (PACKAGE.parent / "docs/architecture.md").read_text(encoding="utf-8")
-    expected = "checkpoint comm continual data exchanges federated module sharded vectorized workers"
+    expected = "checkpoint comm continual data exchanges federated module sharded sites vectorized workers"
     assert sorted(folders) == expected.split()
     assert [folder for folder in folders if f"| `{folder}/` |" not in manual] == []
 
@@ -199,7 +200,7 @@ def test_the_public_names_are_all_there():
     monitors = "ConsensusMonitor TrafficMonitor ClientMonitor SearchMonitor ContinualMonitor RuleMonitor"
     callbacks = "ExchangeCallback GradientProjection BatchNormRecalibration WorkerValidation"
     others = "WorkerStrategy Vector EpisodicMemory Partition Dirichlet LabelShards Topology load_workers Codec TopK"
-    others += " ByKey Aggregator Median TrimmedMean Krum"
+    others += " ByKey Aggregator Median TrimmedMean Krum Sites read_rounds"
     modules = "arguments topologies"
     assert sorted(lightning_dopt.__all__) == sorted(f"{strategies} {monitors} {callbacks} {others} {modules}".split())
 

@@ -22,4 +22,5 @@ jobs:
       - name: Take the newest Lightning, whatever pyproject.toml allows. torch is always the newest.
         if: github.event_name == 'schedule'
         run: sed -i -E 's/"lightning(>=[^,]+),<[^"]+"/"lightning\1"/' pyproject.toml
+      - uses: mamba-org/setup-micromamba@v2  # for the S3 server
       - run: .ci/run

@@ -25,6 +25,7 @@ from lightning_dopt._engine.schedule import Schedule
 from lightning_dopt._engine.sharded.groups import ShardedGroups
 from lightning_dopt._engine.sharded.link import ShardLink
 from lightning_dopt._engine.sharded.module import Peers, ShardedModule
+from lightning_dopt._engine.sites.link import SiteLink
 from lightning_dopt._engine.step import Step
 from lightning_dopt._engine.turns import Turns
 from lightning_dopt._engine.vectorized.directions import BatchedForward
@@ -56,7 +57,7 @@ def modes_of(rule: Rule) -> Modes:
     return Modes(
         schedule=Rounds(rule, at_once) if isinstance(rule, FederatedRule) and rule.is_federated else Schedule(rule),
         storage=SharedModel() if has_one_model else FlatRows(),
-        link=ProcessLink,
+        link=ProcessLink if rule.sites is None else SiteLink,
         step=partial(BatchedStep, limit=at_once) if rule.vectorize else Step,
         forward=partial(BatchedForward, limit=at_once) if rule.vectorize else Forward,
         at_once=at_once,
@@ -70,7 +71,7 @@ def with_shards(modes: Modes, rendezvous: Rendezvous, layout: Layout) -> Modes:
     peers = Peers(rendezvous.transport, has_several_groups=modes.schedule.held(layout).groups > 1)
     return replace(
         modes,
-        link=ShardLink,
+        link=ShardLink if modes.link is ProcessLink else modes.link,
         groups=partial(ShardedGroups, rendezvous=rendezvous),
         module=partial(ShardedModule, peers=peers),
     )

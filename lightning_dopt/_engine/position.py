@@ -27,3 +27,11 @@ class Position:
     """Whether the epoch has no more batches."""
     is_idle: bool = False
     """Whether nobody has trained in the latest step, so that it says nothing of the run's progress."""
+    skipped: int = 0
+    """The steps among ``step`` that a site has not taken itself, because the run had gone on without it."""
+    skipped_in_epoch: int = 0
+
+    def skip(self, steps: int) -> None:
+        self.step += steps
+        self.skipped += steps
+        self.skipped_in_epoch += steps

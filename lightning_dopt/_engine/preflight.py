@@ -27,6 +27,10 @@ def layout_for(rule: Rule, transport: Transport, nodes: int, saved: Mapping[str,
     """The workers and groups. What the rule leaves open is as it was ``saved``, or else follows the machines."""
     workers = rule.workers or max(saved.get("workers", 0), transport.size)
     group_size = rule.group_size
+    if rule.sites is not None:
+        if group_size not in (1, workers) and (group_size != "node" or nodes > 1):
+            raise ValueError(f"A site's {workers} workers are one group, so leave out `group_size={group_size!r}`.")
+        return Layout(workers, transport.size, transport.rank, workers, shards)
     if rule.workers is None and workers == 1 and rule.needs_peers:
         transport.warn(
             f"{type(rule).__name__} has one worker, as there is one device, so there is nothing to exchange. Pass"

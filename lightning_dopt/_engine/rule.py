@@ -23,6 +23,7 @@ class Rule:
     vectorize: bool | int = False
     allow_repeats: bool = False
     shard: Any = False
+    sites: Any = None
 
     can_shard: bool = False
     """True if the rule is right when each process of a group has only a shard of every vector."""

@@ -29,6 +29,9 @@ from lightning_dopt._engine.module.optimizers import Optimizers
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.preflight import arguments_of
 from lightning_dopt._engine.rule import Rule, overrides
+from lightning_dopt._engine.sites.link import SiteLink
+from lightning_dopt._engine.sites.rounds import KEY as SITES
+from lightning_dopt._engine.sites.rounds import SiteParts, SiteRounds
 from lightning_dopt._engine.step import EndEpoch
 from lightning_dopt._engine.training import Parts
 from lightning_dopt._engine.turns import Turn, Turns
@@ -39,7 +42,7 @@ from lightning_dopt._engine.workers.late_buffers import LateBuffers
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.redrawing import redraw
 from lightning_dopt._engine.workers.workers import Workers
-from lightning_dopt._seeds import Seeds
+from lightning_dopt._seeds import Seeds, derive
 
 
 @dataclass
@@ -54,8 +57,13 @@ class Setting:
     sampler_seed: int
     name: str
     """It stays the same through resumes, and tells this run's checkpoints from those of others."""
+    site_key: int | None = None
+    """It makes a site's random streams and order of data its own."""
     fresh_states: Mapping[Optimizer, dict] = field(default_factory=dict)
     """The optimizers' state before any step or checkpoint."""
+
+    def for_site(self, seed: int) -> int:
+        return seed if self.site_key is None else derive(seed, self.site_key)
 
 
 @dataclass(frozen=True)
@@ -162,7 +170,7 @@ class Run:
         self.layout = setting.layout
         self.transport = transport = setting.transport
         transport.step = position.step
-        self.seeds = Seeds(setting.seed, transport.device)
+        self.seeds = Seeds(setting.for_site(setting.seed), transport.device)
         self.saved_values: dict[str, Any] = saved["values"] if saved else {}
         self.fresh_workers: list[int] = saved["fresh"] if saved else []
         self.arguments = arguments_of(rule)
@@ -216,6 +224,21 @@ class Run:
         self.view = View(
             rule, workers, self.roster, self.turns, self.exchanges, self.health, transport, around.on_consensus
         )
+        self.sites = None
+        if isinstance(self.link, SiteLink):
+            parts = SiteParts(
+                rule=rule,
+                arguments=self.arguments,
+                workers=workers,
+                optimizers=self.optimizers,
+                turns=self.turns,
+                feed=self.feed,
+                loop=loop,
+                position=position,
+                ledger=self.ledger,
+                link=self.link,
+            )
+            self.companions[SITES] = self.sites = SiteRounds(rule.sites, parts)
 
     def _connect(self) -> None:
         self.link.connect(self.rows.layout)
@@ -290,7 +313,7 @@ class Run:
                 if self.late_buffers.batches_left or self.module.own_buffers():
                     self.late_buffers.settle()
                 if self._has_after_step and ends_step:
-                    rule.after_step(batch.step)
+                    (self.sites or rule).after_step(batch.step)
         except EndEpoch:
             self.exchanges.receive()
             self.turns.in_step = False
@@ -314,7 +337,7 @@ class Run:
     def next_epoch(self) -> None:
         position = self.position
         position.epoch += 1
-        position.batch = 0
+        position.batch = position.skipped_in_epoch = 0
         position.stage = "between"
         position.last = False
 
@@ -329,6 +352,8 @@ class Run:
     def salvage(self) -> None:
         """After an error: show what consensus there is, without the other processes."""
         self.setting.rendezvous.leave()
+        if self.sites is not None:
+            self.sites.close()
         self.transport.isolate()
         self.exact = self.transport.size == 1 and not self.turns.in_step
         with suppress(Exception):  # the first error is the one to report
@@ -336,6 +361,9 @@ class Run:
 
     def close(self) -> None:
         """Free the workers' memory, and leave the module with tensors of its own."""
+        if self.sites is not None:
+            self.sites.close()
+            self.sites = None
         self.transport.disconnect()
         first.note_own_attributes(self.module)
         self.optimizers.clear()

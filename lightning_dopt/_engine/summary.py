@@ -28,7 +28,7 @@ def summary(run: Run) -> str:
         f"{type(run.rule).__name__}: {workers} on {processes} ({each} per process){groups}",
         *run.rule.describe(),
         *_engine_lines(run),
-        *run.exchanges.describe(),
+        *(run.sites or run.exchanges).describe(),
         f"samples per worker: {' + '.join(sizes) or 'not known in advance'}",
         f"memory for worker state: about {size_text(memory)} per process",
     ]
@@ -39,7 +39,7 @@ def warn_if_never_exchanged(run: Run) -> None:
     step = run.position.step
     together = run.rule.synchronous_steps
     first = together + run.exchanges.shortest_period()
-    if not together < step < first:
+    if run.sites is not None or not together < step < first:
         return
     what = f"its `period` brought the first exchange at step {first}: the workers trained apart"
     if run.exchanges.have_started:

@@ -199,7 +199,8 @@ class View:
 
         Says whether any process had edits, which a later hook may still take back.
         """
-        if self.display is None or self.latest is None or self._rows.layout.groups == 1:
+        is_only_model = self._rows.layout.groups == 1 and self._rule.sites is None
+        if self.display is None or self.latest is None or is_only_model:
             return False
         edited = {name: each for name, each in self.display.edits().items() if name in self._rows.weights.names}
         edited = {name: local_of(each) for name, each in edited.items()}

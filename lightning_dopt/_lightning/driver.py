@@ -31,6 +31,7 @@ from lightning_dopt._lightning.data_resume import DataResume
 from lightning_dopt._lightning.loaders import loaders_of
 from lightning_dopt._lightning.logs import Logs
 from lightning_dopt._lightning.pace import Pace
+from lightning_dopt._lightning.skipping import Skipping
 from lightning_dopt._lightning.stopping import Stopper
 from lightning_dopt._patching import Patch, patched
 from lightning_dopt._seeds import Stream
@@ -79,7 +80,10 @@ class Driver:
         self.profile = trainer.profiler.profile  # type: ignore[attr-defined]
         self._validates = False
         self._may_be_merged = False
-        self._is_validation_due = self._loop._should_check_val_fx
+        self._is_validation_due: Callable[[Any], bool] = self._loop._should_check_val_fx
+        self.skipping = None if self.run.sites is None else Skipping(trainer, position, self.run.sites)
+        if self.skipping is not None:
+            self._is_validation_due = self.skipping.validating(self._is_validation_due)
         self.batch_callbacks = BatchCallbacks(trainer, self.run, self._calls, self.logs)
         self.batch_callbacks.aliases.update(aliases)
         # A callback may be on one process only, and showing the consensus is a collective.
@@ -194,13 +198,15 @@ class Driver:
             self._step_schedulers()
             return
         progress.increment_processed()
+        if self.skipping is not None:
+            self.skipping.follow()
         self._step_schedulers()
         with self.logs.recording() if run.training.has_end_hook else nullcontext():
             run.end_batch(turns, ends_step, is_last)
 
         if ends_step and connector.should_update_logs:
             run.health.check()
-        with self.monitoring():
+        with self.monitoring(), self.skipping.ending_batch() if self.skipping else nullcontext():
             self.batch_callbacks.call("on_train_batch_end", turns)
         connector.on_batch_end()
         progress.increment_completed()

@@ -28,6 +28,8 @@ from lightning_dopt._engine.module.optimizers import copy_state, with_inner
 from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.run import Run, Setting
+from lightning_dopt._engine.sites import joining
+from lightning_dopt._engine.sites.rounds import from_first
 from lightning_dopt._engine.summary import summary, warn_if_never_exchanged
 from lightning_dopt._engine.workers.budget import Budget
 from lightning_dopt._lightning import hooks, stock_callbacks
@@ -131,6 +133,10 @@ class Session:
         rendezvous = Rendezvous(transport)
         modes = with_shards(modes, rendezvous, layout) if shards else modes
         self.setting = Setting(modes, layout, transport, rendezvous, seed, sampler_seed, name)
+        if rule.sites is not None:
+            is_own = (saved.get("sites") or {}).get("name") == rule.sites.name
+            new_key = partial(joining.key_of, rule.sites, transport.timeout.total_seconds())
+            self.setting.site_key = saved["site_key"] if is_own else from_first(transport, new_key)
         self._checkpointer.names.run = name
         assert self.ranks is not None
         self.ranks.end_setup()
@@ -146,11 +152,22 @@ class Session:
                 " `training_step(dataloader_iter)`. Use `training_step(batch, batch_idx)`."
             )
         self._pace.check()
+        if rule.sites is not None:
+            self._check_site()
         if rule.epoch_fraction is not None and self._reloads_data:
             raise ValueError(f"{call_of(rule)} remembers its batches, so turn `reload_dataloaders_every_n_epochs` off.")
         preflight.check_module(module, rule, modes, layout, synchronises_batch_norm)
         if not module.automatic_optimization:
             preflight.check_manual_optimization(rule, modes, layout)
+
+    def _check_site(self) -> None:
+        trainer = self._trainer
+        if getattr(trainer, "fast_dev_run", False):
+            raise ValueError("`fast_dev_run` would begin and end the sites' run. Try the module without `sites`.")
+        if trainer.max_steps < 1:
+            raise ValueError("With `sites`, give every site's Trainer the same `max_steps`, which ends the run.")
+        if not trainer.lightning_module.automatic_optimization:
+            raise ValueError("With `sites`, `global_step` must count the run's steps. Use automatic optimization.")
 
     @property
     def _reloads_data(self) -> bool:
@@ -227,9 +244,9 @@ class Session:
         context = Context(
             setting.layout,
             setting.transport,
-            derive(setting.seed, number) if number else setting.seed,
+            setting.for_site(derive(setting.seed, number) if number else setting.seed),
             trainer.current_epoch,
-            setting.sampler_seed,
+            setting.for_site(setting.sampler_seed),
             shuffle=not trainer.overfit_batches,  # type: ignore[attr-defined]
             already_split=not trainer._accelerator_connector.use_distributed_sampler,
         )
@@ -328,6 +345,8 @@ class Session:
             restore_loop_state(self._trainer, run, for_workers)
             saving.restore_edits(run, for_workers)
         saving.begin_companions(run, resume.of_companions(run.companions, run.transport) if resume else {})
+        if driver.skipping is not None:
+            driver.skipping.follow()
 
     def _release(self, driver: Driver, has_begun: bool) -> None:
         """Keep only what a later ``save_checkpoint`` needs, on the host."""

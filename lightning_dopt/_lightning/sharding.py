@@ -73,7 +73,7 @@ class Sharding:
     @property
     def size(self) -> int:
         """The processes of a group."""
-        if math.isinf(self._rule.synchronous_steps):
+        if math.isinf(self._rule.synchronous_steps) or self._rule.sites is not None:
             return self._processes
         return self._strategy.num_processes if isinstance(self._rule.group_size, str) else self._rule.group_size
 

@@ -81,6 +81,7 @@ class World:
         self._adjustment = run.adjustment
         self._transport = run.transport
         self._link = run.link
+        self._sites = run.sites
         self._ledger = run.ledger
         self._exchanges = run.exchanges
         self._scopes = run.scopes
@@ -318,6 +319,15 @@ class World:
         if aggregator is not None:
             return cast(Mean, self._exchanges.add(Aggregated(declaration, participants, aggregator)))
         return self._exchanges.add(Mean(replace(declaration, may_stay_in_flight=delayed), participants))
+
+    def rounds(self, means: Sequence[Mean], settle: Callable[[], None], take: Callable[[int], None]) -> None:
+        """Say that these means, one for each fragment, take turns evenly over their period. ``sites`` needs that.
+
+        A site that is behind calls ``settle()`` to finish the round that is in flight, if there is one, and
+        ``take(fragment)`` for a whole round at once.
+        """
+        if self._sites is not None:
+            self._sites.declare(means, settle, take)
 
     def gather(
         self,

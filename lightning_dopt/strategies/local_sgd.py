@@ -14,6 +14,7 @@ from lightning_dopt.arguments import Count, CountOrZero, Flag, OptimizerFactory,
 from lightning_dopt.base import WorkerStrategy
 from lightning_dopt.codecs import TopK
 from lightning_dopt.fragments import Fragments, count_of, split
+from lightning_dopt.sites import SitesLike
 from lightning_dopt.vector import Vector
 
 
@@ -33,6 +34,7 @@ class LocalSGD(WorkerStrategy):
         evaluate: What validation and checkpoints show during ``fit``: the workers' ``"mean"``, or the ``"global"``
             model c, which costs no traffic.
         offload: Keep c and all else that the rule holds in host memory, and send it from there over gloo.
+        sites: Makes this job one site of a run, whose workers are one group. ``evaluate`` is then ``"global"``.
 
     Example::
 
@@ -45,6 +47,7 @@ class LocalSGD(WorkerStrategy):
     fragments: Fragments = 1
     evaluate: Annotated[str, one_of("mean", "global")] = "mean"
     offload: Flag = False
+    sites: SitesLike | None = None
 
     outer_optimizer: Callable[..., Optimizer] | None = None
     can_shard = True
@@ -59,6 +62,9 @@ class LocalSGD(WorkerStrategy):
             limit = f"`period={self.period}`" + (f" over the {count} `fragments`" if count > 1 else "")
             raise ValueError(f"`delay={self.delay}` must be below {limit}: one exchange ends before the next.")
         self.synchronous_steps = self.warmup_steps
+        if self.sites and self.warmup_steps:
+            raise ValueError("`warmup_steps` averages gradients at every step, which `sites` can't. Leave one out.")
+        self.evaluate = "global" if self.sites else self.evaluate
 
     @override
     def start(self) -> None:
@@ -75,6 +81,7 @@ class LocalSGD(WorkerStrategy):
         self._outers = [world.optimizer(f"outer{suffix}", self.outer_optimizer, self._global) for suffix in suffixes]
         mean = partial(world.mean, period=self.period, on_host=host, delayed=self.delay > 0)
         self._changes = [mean(f"change{suffixes[f]}", only=self._only[f], buffers=f == count - 1) for f in range(count)]
+        world.rounds(self._changes, self._settle, self._take_round)
 
     def _entries(self, fragment: int) -> list[str]:
         """The names of its weights. The buffers go with the last."""
@@ -94,12 +101,20 @@ class LocalSGD(WorkerStrategy):
     def after_step(self, step: int) -> None:
         turns, since = divmod(step - self.warmup_steps, self.period // len(self._changes))
         starts = turns > 0 and since == 0
-        if (fragment := self._delayed()) is not None and (starts or step >= self._round.due):
-            self._finish_round(fragment)
+        if starts or step >= (self._round.due or 0):
+            self._settle()
         if starts:
-            self._start_round(fragment := (turns - 1) % len(self._changes), due=step + self.delay)
+            self._start_round((turns - 1) % len(self._changes), due=step + self.delay)
             if not self.delay:
-                self._finish_round(fragment)
+                self._settle()
+
+    def _settle(self) -> None:
+        if (fragment := self._delayed()) is not None:
+            self._finish_round(fragment)
+
+    def _take_round(self, fragment: int) -> None:
+        self._start_round(fragment, due=0)
+        self._finish_round(fragment)
 
     def _start_round(self, fragment: int, due: int) -> None:
         self.world.begin_exchange(only=self._only[fragment])
@@ -130,12 +145,15 @@ class LocalSGD(WorkerStrategy):
                 self._part(x, fragment).copy_(self._global)
             else:
                 self._part(x, fragment).sub_(self._part(sent, fragment).sub_(self._global))
+        self._changes[fragment].add_uncounted_to(weights)
         self._round.due = None
         self.world.end_exchange(only=self._only[fragment])
 
     @override
     def consensus(self) -> Vector | None:
         """The workers' mean, with any correction that is on its way."""
+        if self.sites and (shown := self.preview()):
+            return shown[0]
         if self._sent is None or (fragment := self._delayed()) is None:
             return None
         self._step_global(fragment)

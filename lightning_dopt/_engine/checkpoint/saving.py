@@ -110,6 +110,7 @@ def capturing(run: Run) -> Iterator[Saved]:
             "shards": run.layout.shards,
             "seed": run.setting.seed,
             "sampler_seed": run.setting.sampler_seed,
+            "site_key": run.setting.site_key,
             "exact": run.exact and not run.turns.in_step,
             "position": asdict(position),
             "exchanges": run.scopes.count,

@@ -38,6 +38,8 @@ class Channel:
         self.compression = compression
         self.device = device or transport.device
         """Where its messages are made."""
+        self.decay = 1.0
+        """What error feedback keeps of its error from one exchange to the next."""
         self.codec = compression if isinstance(compression, Codec) else None
         self.cast = None if isinstance(compression, Codec) else compression
         self._seed = _seeds.derive(seed, _seeds.Stream.CODEC, zlib.crc32(name.encode()))

@@ -1,4 +1,4 @@
-"""The link between groups: what the exchanges ask of it. ``ProcessLink`` provides it through torch.distributed."""
+"""The link between groups: what the exchanges ask of it. ``ProcessLink`` and ``SiteLink`` provide it."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -32,6 +32,8 @@ class Total(NamedTuple):
     buffers: Vector
     counted: float
     """Their part of the weight of all terms."""
+    uncounted: Vector | None = None
+    """This process's term, if that is not among them and is to be kept."""
 
     def to_mean_(self) -> None:
         """Divide the weights and the buffers by what has counted."""

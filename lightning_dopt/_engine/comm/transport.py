@@ -72,6 +72,9 @@ class Transport:
         stalled = self._streams.seconds_stalled() if self._streams.exist else 0.0
         return self._seconds_blocked + stalled
 
+    def note_wait(self, seconds: float) -> None:
+        self._seconds_blocked += seconds
+
     def connect(self, ranks: Ranks) -> None:
         """Prepare collectives among ``ranks``. Every process must make the same calls in the same order."""
         if len(ranks) > 1 and ranks not in self._groups:

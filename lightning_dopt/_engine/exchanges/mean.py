@@ -57,6 +57,7 @@ class Mean(Collective[Vector]):
         super()._free()
         self._sum: ModelSum | None = None
         self._mean: Vector | None = None
+        self._uncounted: Vector | None = None
         self._sent_buffers: list[Vector] = []
         self._known_cost: tuple[int, Cost] | None = None
 
@@ -93,13 +94,13 @@ class Mean(Collective[Vector]):
     @override
     def _unpack(self) -> None:
         assert self._sum is not None
-        weights, buffers, counted = total = self._sum.finish()
+        weights, buffers, counted, self._uncounted = total = self._sum.finish()
         if counted != 1:
             total.to_mean_()
         layout = self._rows.layout
         if layout.shard:
             buffers = Vector.flat(self._schemas[1].on(self._channel.device))
-        self._relay_result(weights.tensors)
+        self._relay_result([*weights.tensors, *(self._uncounted.tensors if self._uncounted else ())])
         if layout.group_size > 1:
             relay_result(self._transport, layout.unsharded, floats_of(buffers))
         self._mean = weights
@@ -122,6 +123,16 @@ class Mean(Collective[Vector]):
         if self._period > 1:  # the steps in between can use the memory
             self._sum = None
         return mean
+
+    def add_uncounted_to(self, vectors: Sequence[Vector]) -> None:
+        """After :meth:`wait`: give each worker back what it has sent, if that is not in the mean.
+
+        That happens only to a site that was late.
+        """
+        if self._uncounted is not None:
+            for vector in vectors:
+                vector.only(self._uncounted.named).add_(self._uncounted)
+        self._uncounted = None
 
     @override
     def _result(self) -> Vector:
@@ -150,6 +161,8 @@ class Mean(Collective[Vector]):
 
     @override
     def _declare_stores(self, facts: dict[str, Any]) -> tuple[Vector, Vector, list[Vector]]:
+        if facts.get("is_uncounted"):
+            self._store("uncounted", "change", shared=True)
         [mean] = self._store("mean", facts["like"], shared=True)
         [buffers] = self._store("mean_buffers", "buffers", shared=True)
         sent_buffers = self._store("sent_buffers", "buffers", shared=False) if self._participants.keep_rows else []
@@ -161,7 +174,10 @@ class Mean(Collective[Vector]):
         everyones = [self._shares] if model_changes else self._transport.from_all(self._shares)
         shares = {worker: share for each in everyones for worker, share in each.items()}
         facts = {"like": self._kind_of_result(model_changes), "shares": shares, "terms": self._terms}
+        facts["is_uncounted"] = self._uncounted is not None
         mean, buffers, stores = self._declare_stores(facts)
+        if self._uncounted is not None:
+            self._store("uncounted", "change", shared=True)[0].load(self._uncounted.named)
         mean.load(self._result().named)
         buffers.load(self._mean_buffers.named)
         for replica, store, sent in zip(self._rows.replicas, stores, self._sent_buffers, strict=False):
@@ -176,6 +192,8 @@ class Mean(Collective[Vector]):
         self._sum = None
         self._mean = Vector.flat(self._schemas[0]).copy_(mean)
         self._mean_buffers = Vector.flat(self._schemas[1]).copy_(buffers)
+        if facts.get("is_uncounted"):
+            self._uncounted = Vector.flat(self._schemas[0]).copy_(self._store("uncounted", "change", shared=True)[0])
         self._terms = facts["terms"]
         self._shares = dict(facts["shares"])
         self._sent_buffers = stacked(self._schemas[1], len(stores))

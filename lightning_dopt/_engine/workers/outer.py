@@ -79,12 +79,21 @@ class OuterOptimizer:
             optimizer.step()
             optimizer.zero_grad()
 
-    def _state(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, str]:
+        """Those that can be told from the optimizer, as text. The kernels that it chooses are left out."""
+        settings = {} if self._factory is None else _settings_of(self._factory([nn.Parameter(torch.zeros(2, 2))]))
+        return {name: text for name, text in settings.items() if name not in ("foreach", "fused", "capturable")}
+
+    def _forget(self) -> None:
+        self._optimizer = None
+        self._parameters = {}
+
+    def _state(self, copy: bool = False) -> dict[str, Any]:
         if self._optimizer is None:
             return {}
         names = {parameter: name for name, parameter in self._parameters.items()}
         groups = [[names.get(p) for p in group["params"]] for group in self._optimizer.param_groups]
-        state = _plain.encode(self._optimizer.state_dict(), copy=False)
+        state = _plain.encode(self._optimizer.state_dict(), copy=copy)
         for name, own in self._sharded_states(groups, state):
             shape = self._model.named[name].shape
             rows = self._model.schema.cuts[name].shape[0]

@@ -1,0 +1,1 @@
+"""One run over separate jobs, which share only a folder or a bucket."""

@@ -38,6 +38,7 @@ nav:
       - compression.md
       - checkpoints.md
       - clusters.md
+      - sites.md
       - sharding.md
       - gpus.md
       - examples.md

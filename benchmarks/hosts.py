@@ -14,6 +14,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -91,12 +93,14 @@ class Host:
         _run(f"ip -n {self.namespace} link set {self.interface} down")
 
 
-def missing_requirement() -> str | None:
+def missing_requirement(delays: bool = False) -> str | None:
     """Why hosts can't be made here, or None if they can."""
     if sys.platform != "linux":
         return "network namespaces need Linux"
     if not (shutil.which("ip") and shutil.which("tc")):
         return "network namespaces need iproute2 (`ip` and `tc`)"
+    if delays and not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+        return "links with a delay need Debian's vde-switch and vde-wirefilter"
     if os.geteuid() != 0:
         return "network namespaces need root"
     probe = subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True)
@@ -118,17 +122,42 @@ def _plug_in(host: Host, switch: str, port: str, mbit: float | None, burst: int 
             _run(f"tc -n {namespace} qdisc add dev {device} root tbf {shape}")
 
 
+def _delay(switch: str, port: str, milliseconds: float, folder: str) -> "subprocess.Popen[bytes]":
+    """The port's packets go through two taps and wirefilter, which unlike netem needs nothing of the kernel."""
+    near, far, bridge, socket = f"{port}a", f"{port}b", f"{port}br", f"{folder}/{port}"
+    _run(f"ip -n {switch} link add name {bridge} up type bridge")
+    for tap, master in ((near, bridge), (far, "switch")):
+        _run(f"ip -n {switch} tuntap add dev {tap} mode tap")
+        _run(f"ip -n {switch} link set dev {tap} master {master} txqueuelen 5000 up")
+    _run(f"ip -n {switch} link set dev {port} master {bridge}")
+    script = f"vde_switch --daemon --hub --tap {near} --sock {socket}"
+    script += f" && sleep infinity | wirefilter -v {socket}:tap://{far} -d {milliseconds}"
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(
+        ["ip", "netns", "exec", switch, "sh", "-c", script], stdin=quiet, stdout=quiet, stderr=quiet
+    )
+
+
 @contextlib.contextmanager
-def hosts(count: int, mbit: float | None = None, burst: int | None = None, queue_ms: int = 400) -> Iterator[list[Host]]:
+def hosts(
+    count: int,
+    mbit: float | Sequence[float | None] | None = None,
+    burst: int | None = None,
+    queue_ms: int = 400,
+    delay_ms: float | Sequence[float] = 0,
+) -> Iterator[list[Host]]:
     """``count`` hosts whose links carry ``mbit`` Mbit/s each way (None: no limit).
 
     ``burst`` is the bytes in a link's token bucket, and ``queue_ms`` the longest that a packet waits for it.
+    ``delay_ms`` is added in each direction of each link. It and ``mbit`` may have a value for each host.
 
     The hosts and all processes on them are removed when the block ends, or when this process does.
     """
-    if not 1 <= count <= 254 or (mbit is not None and not mbit > 0):
+    rates = mbit if isinstance(mbit, Sequence) else [mbit] * count
+    delays = delay_ms if isinstance(delay_ms, Sequence) else [delay_ms] * count
+    if not 1 <= count <= 254 or not all(rate is None or rate > 0 for rate in rates):
         raise ValueError(f"`hosts` needs 1 to 254 hosts and a positive speed, got count={count}, mbit={mbit}.")
-    if reason := missing_requirement():
+    if reason := missing_requirement(any(delays)):
         raise RuntimeError(f"Can't make hosts: {reason}.")
     owner = os.getpid()
     prefix = f"dopt-{owner}-{uuid.uuid4().hex[:6]}"
@@ -144,14 +173,22 @@ def hosts(count: int, mbit: float | None = None, burst: int | None = None, queue
     )
     assert janitor.stdin is not None
     _lifelines.append(janitor.stdin)
+    folder = tempfile.TemporaryDirectory()
+    filters = []
     try:
         for name in names:
             _run(f"ip netns add {name}")
         _run(f"ip -n {switch} link add name switch up type bridge")
         for index, host in enumerate(made):
-            _plug_in(host, switch, f"port{index}", mbit, burst, queue_ms)
+            _plug_in(host, switch, f"port{index}", rates[index], burst, queue_ms)
+            if delays[index]:
+                filters.append(_delay(switch, f"port{index}", delays[index], folder.name))
+        time.sleep(0.5 * bool(filters))
         yield made
     finally:
         if os.getpid() == owner:
             _lifelines.remove(janitor.stdin)
             janitor.communicate(b"\n")
+            for process in filters:
+                process.wait()
+            folder.cleanup()

@@ -79,9 +79,7 @@ def site(name, url="run", *, steps=12, rule=None, sites=None, module=Learner, de
 
     def run():
         strategy = kind(sites=dopt.Sites(url, name=name, **{"grace": 20} | (sites or {})), **rule)
-        data = options.pop("data", None) or DataLoader(
-            data_of(name), len(data_of(name)) // (strategy.workers or devices)
-        )
+        data = options.pop("data", DataLoader(data_of(name), len(data_of(name)) // (strategy.workers or devices)))
         learner, diary = module(), Diary()
         trainer = fit(
             learner, strategy, data, devices=devices, max_steps=steps, callbacks=[diary, *callbacks], **options

@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader
 
@@ -266,7 +267,7 @@ def test_a_name_that_is_no_file_name_is_refused(name):
 
 
 def test_what_cannot_go_with_sites_is_refused():
-    class Overwriting(fsspec.implementations.memory.MemoryFileSystem):
+    class Overwriting(MemoryFileSystem):
         protocol = "overwriting"
 
         def pipe_file(self, path, value, **_):

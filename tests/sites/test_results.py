@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -10,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_dopt as dopt
 from lightning_dopt import status
+from lightning_dopt._engine.sites.store import Store
 from tests.algorithms.own_rules import Signs
 from tests.engine.toys import Net, assert_same, loader
 from tests.sites.support import SIZES, At, Learner, members, plain_run, site
@@ -62,8 +64,6 @@ def test_two_sites_meet_in_a_bucket_and_its_secret_is_written_nowhere(start, buc
         return site(name, url, sites=sites, callbacks=[saving], logger=CSVLogger(name), log_every_n_steps=1)
 
     def stored():
-        import fsspec
-
         system, root = fsspec.url_to_fs(url, **options)
         return members(url, options), b"".join(system.cat(root, recursive=True, on_error="omit").values())
 
@@ -131,13 +131,11 @@ def test_an_operator_sees_the_rounds(start, capsys):
 
 
 def test_the_store_and_the_work_of_a_round_stay_bounded_over_1000_rounds(monkeypatch):
-    from lightning_dopt._engine.sites.store import Store
-
     listed, sizes, listing = [], [], Store.list
     monkeypatch.setattr(Store, "list", lambda *arguments: listed.append(len(found := listing(*arguments))) or found)
     monkeypatch.setattr("os.fsync", lambda _: None)
     count = lambda: sizes.append(sum(1 for each in Path("run").rglob("*") if each.parent.name != "commits"))  # noqa: E731
     site("lima", steps=1000, rule={"period": 1}, callbacks=[At(step, count) for step in (110, 990)], data=loader(4000))
-    assert len(members()) == 1000
     assert max(sizes) < 4 * 33 + 20  # a folder, a post and two notices for each round since the older snapshot
     assert max(listed) < 40
+    assert len(members()) == 1000

@@ -110,6 +110,7 @@ class SiteRounds:
 
     def declare(self, means: Sequence[Mean], settle: Callable[[], None], take: Callable[[int], None]) -> None:
         self._means = means
+        self._names = set(self._rows.weights.names)
         self._settle = settle
         self._take = take
         self._fragments = [Fragment(mean._channel, *mean._schemas, mean._errors) for mean in means]
@@ -225,7 +226,7 @@ class SiteRounds:
         return self._courier.store
 
     def _refuse_edit(self, edits: Mapping[str, Tensor]) -> None:
-        if names := sorted(edits.keys() & self._rows.weights.names):
+        if names := sorted(edits.keys() & self._names):
             raise RuntimeError(
                 f"A hook has changed {names[0]} in the shared model, which the other sites can't learn of. Change it in"
                 " `on_train_batch_start` or `on_train_batch_end`, where that is part of this site's work."

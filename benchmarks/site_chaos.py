@@ -93,6 +93,10 @@ class Witness(pl.Callback):
         self._file = file
         self._round = 0
 
+    def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        """A resume brings back the metrics of the checkpoint, whose round the site has since left behind."""
+        self._round = int(trainer.callback_metrics.get("dopt/round", 0))
+
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         time.sleep(STEP_SECONDS)
         number = int(trainer.callback_metrics.get("dopt/round", 0))

@@ -1,6 +1,6 @@
 """Compare five strategies by accuracy against steps, bytes and time, as 16 hosts on slow links would see them.
 
-It runs on one CPU in about a minute, needs no download, and writes one figure.
+It runs on one CPU in about a minute, needs no download, prints a table and writes one figure.
 """
 
 import argparse
@@ -50,12 +50,15 @@ def train(name: str, seed: int, data: ImageData, folder: str, args: argparse.Nam
     )
     samples = TensorDataset(data.parts["train"].pixels, data.parts["train"].targets)
     trainer.fit(model, DataLoader(samples, batch_size=16, shuffle=True, drop_last=True), data.val_dataloader())
-    last = traffic.history[-1]
-    print(
-        f"{name:18} seed {seed}: {trainer.callback_metrics['val_acc']:.1%} after"
-        f" {last['dopt/bytes_per_worker'] / 1e6:5.2f} MB a worker and {last['dopt/simulated_seconds']:4.1f} s"
-    )
     return [logger, traffic]
+
+
+def print_table(rows: list[dict]) -> None:
+    costs = {"steps": ",.0f", "samples": ",.0f", "bytes": ",.0f", "simulated_seconds": ".1f"}
+    print(f"{'':20}{'accuracy':24}to the target: {', '.join(costs)}")
+    for row in rows:
+        cells = "".join(f"{'-' if row[name] is None else format(row[name], form):>12}" for name, form in costs.items())
+        print(f"{row['run']:20}{row['mean']:.1%} ({row['min']:.1%} to {row['max']:.1%}){cells}")
 
 
 def main(argv: list[str] | None = None) -> Figure:
@@ -66,6 +69,7 @@ def main(argv: list[str] | None = None) -> Figure:
     parser.add_argument("--mbit", type=float, default=10, help="the rate of a host's link")
     parser.add_argument("--latency", type=float, default=0.001, help="of a message, in seconds")
     parser.add_argument("--step-seconds", type=float, default=0.02, help="the time that a host computes in a step")
+    parser.add_argument("--target", type=float, default=0.9, help="the accuracy whose cost the table shows")
     parser.add_argument("--out", type=Path, default="compare.png", help="where the figure goes")
     args = parser.parse_args(argv)
     if args.steps < 10 or args.seeds < 1:
@@ -77,6 +81,7 @@ def main(argv: list[str] | None = None) -> Figure:
     axes = figure.subplots(1, 3, sharey=True)
     with tempfile.TemporaryDirectory() as folder:
         runs = {name: [train(name, seed, data, folder, args) for seed in range(args.seeds)] for name in STRATEGIES}
+        print_table(plotting.results_table(runs, "val_acc", args.target))
         for ax, by in zip(axes, ("step", "bytes_per_worker", "simulated_seconds"), strict=True):
             # Without mixing nothing is sent, which a logarithmic axis can't show.
             shown = {name: seeds for name, seeds in runs.items() if (name, by) != ("no mixing", "bytes_per_worker")}

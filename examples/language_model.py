@@ -4,20 +4,25 @@ Alone, on the text of Python's own manual:
 
     python examples/language_model.py --workers 2
 
-On two sites, with one line at each (docs/clusters.md explains the variables). They share no folder:
+As separate jobs that meet in a folder or a bucket, with one line at each site:
+
+    python examples/language_model.py --sites runs/shared --name paris --checkpoints runs/paris
+
+As one job on two hosts, with one line at each (docs/clusters.md explains the variables). They share no folder:
 
     HEAD=10.77.0.1 ADDRESS=10.77.0.1 NODES=2 examples/cluster/torchrun.sh examples/language_model.py --text books.txt
     HEAD=10.77.0.1 ADDRESS=10.77.0.2 NODES=2 examples/cluster/torchrun.sh examples/language_model.py --text books.txt
 
 With --shard, each site's GPUs hold one model between them.
 
-With NODES=2:4 the run goes on when a site is lost, and takes in a new one whose disk is empty.
+With NODES=2:4 that job goes on when a host is lost, and takes in a new one whose disk is empty.
 """
 
 import argparse
 import io
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,7 +34,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 
-from lightning_dopt import DiLoCo
+from lightning_dopt import DiLoCo, Sites
 
 CONTEXT, HELD_OUT = 64, 2**14
 
@@ -38,15 +43,16 @@ class Text:
     """Endless batches of a file's bytes, after those that are held out for validation.
 
     Every process has the same, so the strategy splits it, and its one ``offset`` resumes on any number of hosts.
+    Each site begins at an offset of its own.
     """
 
-    def __init__(self, opener: Callable[[], IO[bytes]], batch_size: int) -> None:
+    def __init__(self, opener: Callable[[], IO[bytes]], batch_size: int, offset: int = 0) -> None:
         self.opener, self.width = opener, batch_size * (CONTEXT + 1)
         with opener() as file:
             self.size = file.seek(0, os.SEEK_END) - HELD_OUT - self.width
         if self.size < 1:
             raise ValueError(f"The text must have more than {HELD_OUT + self.width:,} bytes.")
-        self.offset = 0
+        self.offset = offset
 
     def __iter__(self) -> Iterator[Tensor]:
         with self.opener() as file:
@@ -94,7 +100,8 @@ class GPT(pl.LightningModule):
         return [optimizer], [{"scheduler": cosine, "interval": "step"}]
 
     def train_dataloader(self) -> Text:
-        return Text(self.opener, self.batch_size)
+        sites = self.trainer.strategy.sites
+        return Text(self.opener, self.batch_size, zlib.crc32(sites.name.encode()) if sites else 0)
 
     def val_dataloader(self) -> Iterator[Tensor]:
         with self.opener() as file:
@@ -111,6 +118,8 @@ def main(argv: Sequence[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, help="a file that every host has; by default Python's manual")
     parser.add_argument("--checkpoints", type=Path, default="runs/language_model", help="a folder on this host")
+    parser.add_argument("--sites", metavar="URL", help="the folder or bucket in which separate jobs meet")
+    parser.add_argument("--name", help="of this site")
     parser.add_argument("--workers", type=int, help="by default one for each process that is there")
     parser.add_argument("--shard", action="store_true", help="spread the model over each host's processes")
     parser.add_argument("--steps", type=int, default=1000)
@@ -120,6 +129,8 @@ def main(argv: Sequence[str] | None = None) -> float:
     parser.add_argument("--batch-size", type=int, default=8, help="for each worker")
     parser.add_argument("--timeout", type=float, default=60, help="seconds before a silent peer counts as lost")
     options = parser.parse_args(argv)
+    if bool(options.sites) != bool(options.name):
+        parser.error("--sites and --name go together")
 
     pl.seed_everything(0, verbose=False)
     opener = (
@@ -130,7 +141,8 @@ def main(argv: Sequence[str] | None = None) -> float:
     strategy = DiLoCo(
         workers=options.workers or nodes * devices,
         shard=options.shard,
-        group_size="node" if options.shard else 1,
+        group_size="node" if options.shard and not options.sites else 1,
+        sites=Sites(options.sites, name=options.name, grace=2) if options.sites else None,
         period=options.period,
         fragments=2,
         delay=options.period // 4,

@@ -4,11 +4,23 @@ import csv
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_dopt import arguments
+
+_TRAFFIC = ("bytes_sent", "bytes_per_worker", "bytes_down_per_worker", "samples", "exchanges", "simulated_seconds")
+TOTALS = ("seconds", *(f"dopt/{name}" for name in _TRAFFIC))
+"""What begins at zero, and grows with the steps."""
+_COSTS = {
+    "steps": "step",
+    "samples": "dopt/samples",
+    "bytes": "dopt/bytes_per_worker",
+    "bytes_down": "dopt/bytes_down_per_worker",
+    "simulated_seconds": "dopt/simulated_seconds",
+}
 
 
 class _Point(NamedTuple):
@@ -61,6 +73,11 @@ def _curve(name: str, run: Any, metric: str, key: str) -> tuple[np.ndarray, np.n
     steps, values = _series(name, points, metric, arguments.suggestion(metric, {each.name for each in points}), True)
     if key == "step":
         return steps, steps, values
+    names = {each.name for each in points}
+    if key not in TOTALS:
+        key = f"dopt/{key}" if key not in names and f"dopt/{key}" in names else key
+        known, places = _series(name, points, key, f" It has {', '.join(sorted(names))}.", True)
+        return steps, np.asarray(np.interp(steps, known, places)), values
     monitor = "TrafficMonitor(mbit=...)" if "simulated" in key else "TrafficMonitor"
     known, spent = _series(name, points, key, f" Add its {monitor} to the run's list.", key != "seconds")
     if known[0] > 0:
@@ -75,13 +92,55 @@ def _is_list_of_sources(part: Any) -> bool:
     return isinstance(part, list | tuple) and not all(isinstance(item, Mapping) for item in part)
 
 
+def _seeds_of(run: Any) -> Sequence[Any]:
+    return run if _is_list_of_sources(run) and all(map(_is_list_of_sources, run)) else [run]
+
+
 def curves_of(name: str, run: Any, metric: str, key: str) -> tuple[np.ndarray, np.ndarray]:
     """The seeds' mean ``key``, and a row of ``metric`` for each seed, over the steps that all of them cover."""
-    has_seeds = _is_list_of_sources(run) and all(map(_is_list_of_sources, run))
-    curves = [_curve(name, seed, metric, key) for seed in (run if has_seeds else [run])]
+    curves = [_curve(name, seed, metric, key) for seed in _seeds_of(run)]
     steps = np.unique(np.concatenate([own for own, _, _ in curves]))
     steps = steps[(steps >= max(own[0] for own, _, _ in curves)) & (steps <= min(own[-1] for own, _, _ in curves))]
     if not len(steps):
         raise ValueError(f"The seeds of {name!r} have no steps in common.")
     places = np.mean([np.interp(steps, own, x) for own, x, _ in curves], axis=0)
     return places, np.array([np.interp(steps, own, y) for own, _, y in curves])
+
+
+def _is_to_rise(metric: str, curves: Iterable[np.ndarray]) -> bool:
+    if "loss" in metric.lower() or "acc" in metric.lower():
+        return "loss" not in metric.lower()
+    change = np.nansum([values[-1] - values[0] for values in curves])
+    if not change:
+        raise ValueError(f'Nothing tells whether {metric!r} is to rise or to fall. Pass `mode="max"` or `"min"`.')
+    return bool(change > 0)
+
+
+def _costs_until(name: str, seeds: Sequence[Any], metric: str, firsts: Sequence[int | None]) -> dict[str, float | None]:
+    """The seeds' means. ``firsts`` has the reading at which each reached the target."""
+    costs: dict[str, float | None] = dict.fromkeys(_COSTS)
+    recorded = set.intersection(*({point.name for point in _points(seed)} for seed in seeds))
+    for column, key in _COSTS.items():
+        if key in recorded and None not in firsts:
+            spent = [_curve(name, seed, metric, key)[1][first] for seed, first in zip(seeds, firsts, strict=True)]
+            costs[column] = float(np.mean(spent))
+    return costs
+
+
+def table_of(runs: Mapping[str, Any], metric: str, target: float | None, mode: str | None) -> list[dict[str, Any]]:
+    curves = {name: [_curve(name, seed, metric, "step")[2] for seed in _seeds_of(run)] for name, run in runs.items()}
+    rows: list[dict[str, Any]] = []
+    for name, seeds in curves.items():
+        last = np.array([values[-1] for values in seeds])
+        summary = {"mean": float(last.mean()), "min": float(last.min()), "max": float(last.max())}
+        rows.append({"run": name, "seeds": len(seeds), **summary})
+    if target is None or not rows:
+        return rows
+    rises = mode == "max" if mode else _is_to_rise(metric, chain.from_iterable(curves.values()))
+    # Loggers hold float32, in which 0.9 is a little less than 0.9.
+    slack = 1e-7 * abs(target)
+    for row, (name, seeds) in zip(rows, curves.items(), strict=True):
+        reached = [values >= target - slack if rises else values <= target + slack for values in seeds]
+        firsts = [int(each.argmax()) if each.any() else None for each in reached]
+        row |= _costs_until(name, _seeds_of(runs[name]), metric, firsts)
+    return rows

@@ -28,11 +28,11 @@ def _require_mutual(edges: Pairs) -> None:
         a, b = one_way[0]
         raise ValueError(
             f"The graph has an edge from {a!r} to {b!r} and none back, but `Graph` needs every edge to run both ways."
-            " Make it undirected, or pass a doubly stochastic matrix as the `topology`."
+            " Make it undirected, or pass `directed=True` and use `PushSumSGD`."
         )
 
 
-def _of_matrix(matrix: sparse.coo_array) -> tuple[list[Any], Pairs]:
+def _of_matrix(matrix: sparse.coo_array, directed: bool) -> tuple[list[Any], Pairs]:
     if len(others := matrix.data[(matrix.data != 0) & (matrix.data != 1)]):
         raise ValueError(
             f"An adjacency matrix holds only 0 and 1, and this one has {others[0]:g}. Pass `matrix != 0`, or pass"
@@ -40,17 +40,21 @@ def _of_matrix(matrix: sparse.coo_array) -> tuple[list[Any], Pairs]:
             " list."
         )
     edges = list(zip(*(each.tolist() for each in matrix.nonzero()), strict=True))
-    _require_mutual(edges)
+    if not directed:
+        _require_mutual(edges)
     return list(range(matrix.shape[0])), edges
 
 
-def _nodes_and_edges(graph: Any) -> tuple[list[Any], Pairs]:
+def _nodes_and_edges(graph: Any, directed: bool) -> tuple[list[Any], Pairs]:
     if is_networkx(graph):
         edges = list(graph.edges())
-        _require_mutual(edges if graph.is_directed() else [])
+        if not graph.is_directed():
+            edges += [(b, a) for a, b in edges]
+        elif not directed:
+            _require_mutual(edges)
         return list(graph.nodes), edges
     if sparse.issparse(graph) and graph.shape[0] == graph.shape[1]:
-        return _of_matrix(sparse.coo_array(graph))
+        return _of_matrix(sparse.coo_array(graph), directed)
     given = graph.to_numpy() if hasattr(graph, "to_numpy") else graph
     rows = _plain(given)
     if isinstance(rows, str) or not isinstance(rows, Iterable):
@@ -62,16 +66,16 @@ def _nodes_and_edges(graph: Any) -> tuple[list[Any], Pairs]:
     if all(len(row) == len(rows) and all(isinstance(item, numbers.Real) for item in row) for row in rows):
         matrix = np.array(rows, dtype=float)
         if len(rows) != 2 or isinstance(given, Tensor | np.ndarray) or ((matrix >= 0) & (matrix <= 1)).all():
-            return _of_matrix(sparse.coo_array(matrix))
+            return _of_matrix(sparse.coo_array(matrix), directed)
     if not all(len(row) == 2 and all(isinstance(item, Hashable) for item in row) for row in rows):
         hint = " If its columns are the edges, transpose it." if len(rows) == 2 else ""
         raise ValueError(f"{_FORMS}. This has {len(rows)} rows, which are neither that long nor pairs.{hint}")
     return list(dict.fromkeys(node for row in rows for node in row)), [(a, b) for a, b in rows]
 
 
-def neighbours_in(graph: Any, workers: int | None) -> list[list[int]]:
-    """Each worker's neighbours. Loops and repeated edges don't count."""
-    nodes, edges = _nodes_and_edges(graph)
+def neighbours_in(graph: Any, workers: int | None, directed: bool) -> list[list[int]]:
+    """Those that each worker sends to. Loops and repeated edges don't count."""
+    nodes, edges = _nodes_and_edges(graph, directed)
     count = workers or len(nodes)
     if all(isinstance(node, numbers.Real) and node in range(count) for node in nodes):
         nodes = list(range(count))
@@ -81,5 +85,6 @@ def neighbours_in(graph: Any, workers: int | None) -> list[list[int]]:
     near: list[set[int]] = [set() for _ in nodes]
     for a, b in (edge for edge in edges if edge[0] != edge[1]):
         near[places[a]].add(places[b])
-        near[places[b]].add(places[a])
+        if not directed:
+            near[places[b]].add(places[a])
     return list(map(sorted, near))

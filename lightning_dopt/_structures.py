@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_dopt._plain import leaves
+
 
 def _is_record(value: Any) -> bool:
     return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, nn.Module))
@@ -33,6 +35,14 @@ def tensors_of(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     return found
+
+
+def samples_in(batch: Any) -> int:
+    """The length of its first tensor. A batch without any has as many as it has items."""
+    if type(batch) in (list, tuple) and batch and isinstance(batch[0], Tensor) and batch[0].ndim:
+        return len(batch[0])
+    lengths = (len(tensor) for tensor in tensors_of(batch) if tensor.ndim)
+    return next(lengths, None) or sum(1 for _ in leaves(batch))
 
 
 def filled(value: Any, tensors: Iterable[Tensor]) -> Any:

@@ -111,6 +111,14 @@ def distinct_below(what: str, value: Any, limit: int) -> list[int]:
     return items
 
 
+def reals(name: str, value: Any, interval: str = "(0, inf)") -> list[float]:
+    """One number in ``interval`` for each worker, in a sequence or an array."""
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(items, Sequence) or isinstance(items, str) or not items:
+        raise TypeError(f"`{name}` must be a list with a number for each worker, not {str(value)[:60]}.")
+    return [real(f"{name}[{index}]", item, interval) for index, item in enumerate(items)]
+
+
 def duration(name: str, value: Any) -> timedelta:
     """A positive ``timedelta``, or a number of seconds."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
@@ -166,6 +174,7 @@ Size = Annotated[int, size]
 CountOrZero = Annotated[int, partial(count, minimum=0)]
 Positive = Annotated[float, real]
 NotNegative = Annotated[float, within("[0, inf)")]
+Speeds = Annotated[list[float], reals]
 Flag = Annotated[bool, flag]
 Patterns = Annotated[list[str], patterns]
 OptimizerFactory = Annotated[Callable[[Iterable], torch.optim.Optimizer], optimizer_factory]

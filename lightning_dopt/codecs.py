@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt import arguments
+from lightning_dopt import _two_bits, arguments
 from lightning_dopt._flat import regapped, widened
 
 __all__ = ["Codec", "Compression", "TopK"]
@@ -139,6 +139,8 @@ class TopK(BlockCodec):
 
     Args:
         fraction: The share of the numbers to keep, in (0, 1]. Each costs four bytes.
+        bits: With 2, each costs 14 bits with its position. The larger half of a run's kept numbers become their sign
+            times their mean magnitude, and so do the others.
 
     Example::
 
@@ -146,9 +148,13 @@ class TopK(BlockCodec):
     """
 
     block = 4096
+    bits = 16
 
-    def __init__(self, fraction: float) -> None:
+    def __init__(self, fraction: float, bits: int = 16) -> None:
         self.fraction = arguments.real("fraction", fraction, "(0, 1]")
+        self.bits = arguments.count("bits", bits)
+        if self.bits not in (2, 16):
+            raise ValueError(f"`bits` must be 16 or 2, not {bits!r}.")
 
     def _kept(self, length: int) -> int:
         whole, rest = divmod(length, self.block)
@@ -157,6 +163,8 @@ class TopK(BlockCodec):
     @override
     def formats(self, rows: int, lengths: Sequence[int]) -> list[tuple[torch.Size, torch.dtype]]:
         shape = torch.Size([sum(map(self._kept, lengths))])
+        if self.bits == 2:
+            return _two_bits.formats(rows, shape.numel())
         return [(shape, torch.bfloat16), (shape, torch.int16)]
 
     @override
@@ -164,6 +172,8 @@ class TopK(BlockCodec):
         counts = list(map(self._kept, lengths))
         each = self._kept(self.block)
         places = _largest(blocks.abs().reshape(-1, self.block), each).view(*blocks.shape[:-1], each)
+        if self.bits == 2:
+            return _two_bits.encode(blocks.gather(-1, places), places, counts)
         parts = blocks.gather(-1, places).bfloat16(), places.to(torch.int16)
         return [regapped(part.flatten(-2), counts, each, 1) for part in parts]
 
@@ -171,6 +181,10 @@ class TopK(BlockCodec):
     def decode_blocks(self, parts: Sequence[Tensor], lengths: Sequence[int], dtype: torch.dtype) -> Tensor:
         counts = list(map(self._kept, lengths))
         each = self._kept(self.block)
+        if self.bits == 2:
+            values, places = _two_bits.decode(parts, counts, each)
+            blocks = values.new_zeros((*values.shape[:-1], self.block), dtype=dtype)
+            return blocks.scatter_add_(-1, places, values.to(dtype))
         given = (*parts, parts[0].abs() < torch.inf)
         values, places, finite = (regapped(part, counts, 1, each).unflatten(-1, (-1, each)) for part in given)
         # If nothing that was kept is finite, something that was left out may not be either.
@@ -180,7 +194,7 @@ class TopK(BlockCodec):
 
     @override
     def __repr__(self) -> str:
-        return f"TopK({self.fraction:g})"
+        return f"TopK({self.fraction:g}{', bits=2' if self.bits == 2 else ''})"
 
 
 def checked(name: str, value: Any) -> torch.dtype | Codec | None:
@@ -192,8 +206,8 @@ def checked(name: str, value: Any) -> torch.dtype | Codec | None:
     if hasattr(value, "encode") and hasattr(value, "decode") and not isinstance(value, str):
         raise TypeError(f"`{name}` got a {type(value).__name__}. Make that class a subclass of `lightning_dopt.Codec`.")
     text = str(value).removeprefix("torch.")
-    if top := re.fullmatch(r"top[-_]?k\((\d*\.?\d+|\d+/[1-9]\d*)\)", text.replace(" ", ""), re.IGNORECASE):
-        return TopK(arguments.real(name, float(Fraction(top[1])), "(0, 1]"))
+    if top := re.fullmatch(r"top[-_]?k\((\d*\.?\d+|\d+/[1-9]\d*)(?:,(?:bits=)?(\d+))?\)", text.replace(" ", ""), re.I):
+        return TopK(arguments.real(name, float(Fraction(top[1])), "(0, 1]"), int(top[2] or 16))
     word = arguments.choice(name, text, ["none", *_CASTS, "int8", "int4", "TopK(1/32)"])
     return Integers(int(word[-1])) if word.startswith("int") else _CASTS.get(word)
 

@@ -127,7 +127,7 @@ class ByKey(_Given):
                 )
             shards.setdefault(key, []).append(index)
         try:
-            self._shards = [shards[key] for key in sorted(shards)]
+            self._shards = {key: shards[key] for key in sorted(shards)}
         except TypeError:
             raise ValueError("`keys` mixes numbers and strings. Convert them all to one kind.") from None
 
@@ -139,7 +139,14 @@ class ByKey(_Given):
     def split(self, dataset: Any, workers: int, seed: int = 0) -> list[list[int]]:
         if len(self.keys) != len(dataset):
             raise ValueError(f"`ByKey` has {len(self.keys)} keys for {len(dataset)} samples.")
-        return [list(shard) for shard in self._shards]
+        return [list(shard) for shard in self._shards.values()]
+
+    def _split_like(self, training: "ByKey", dataset: Any) -> list[list[int]]:
+        """For the workers of another set's keys."""
+        self.split(dataset, len(self))
+        if strangers := [key for key in self._shards if key not in training._shards]:
+            raise ValueError(f"The validation set has the key {strangers[0]!r}, which no worker has in training.")
+        return [self._shards.get(key, []) for key in training._shards]
 
 
 def _levels(subset: Any) -> dict[int, list[int]]:
@@ -186,7 +193,7 @@ def _in_order(shards: Mapping[Any, Any]) -> list[Any]:
     return [by_text[str(k)] for k in range(len(shards))] if numbered else list(shards.values())
 
 
-def _checked(name: str, partition: Any) -> str | Partition | list[list[int]] | None:
+def checked(name: str, partition: Any) -> str | Partition | list[list[int]] | None:
     """A ``partition`` argument in its canonical form."""
     if partition is None or isinstance(partition, Partition):
         return partition
@@ -225,7 +232,7 @@ def _checked_share(name: str, share: Any) -> float | list[int]:
     return _index_list(f"`{name}`", share)
 
 
-PartitionLike = Annotated[str | list[list[int]] | Partition | None, _checked]
+PartitionLike = Annotated[str | list[list[int]] | Partition | None, checked]
 """The type of a ``partition`` argument."""
 
 Share = Annotated[float | list[int], _checked_share]

@@ -1,4 +1,4 @@
-"""Pictures of graphs, partitions and runs. Each function draws on ``ax``, or on a new figure, and returns the Axes."""
+"""Pictures of graphs, partitions and runs, and a table. A plot draws on ``ax``, or on new Axes, and returns them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from lightning_dopt import arguments
-from lightning_dopt._curves import curves_of
+from lightning_dopt._curves import curves_of, table_of
 from lightning_dopt.topologies import Meshgrid, Ring, Star, Topology, Torus
 
 try:
@@ -30,6 +30,7 @@ __all__ = [
     "plot_runs",
     "plot_task_scores",
     "plot_worker_scores",
+    "results_table",
 ]
 
 _TopologyLike = str | Topology | ArrayLike
@@ -38,6 +39,9 @@ _AXES = {
     "seconds": ("seconds", "seconds"),
     "bytes": ("dopt/bytes_sent", "bytes sent"),
     "bytes_per_worker": ("dopt/bytes_per_worker", "bytes per worker"),
+    "bytes_down_per_worker": ("dopt/bytes_down_per_worker", "bytes received per worker"),
+    "samples": ("dopt/samples", "samples"),
+    "exchanges": ("dopt/exchanges", "exchanges"),
     "simulated_seconds": ("dopt/simulated_seconds", "simulated seconds"),
 }
 _EXACT = 1e-6  # where a curve ends that has reached the consensus
@@ -45,7 +49,7 @@ _EXACT = 1e-6  # where a curve ends that has reached the consensus
 
 def plot_graph(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: Axes | None = None) -> Axes:
     """The workers and their edges at one exchange. An edge that runs one way has an arrow, from giver to taker."""
-    graph = Topology.of(topology)
+    graph = Topology.of(topology, directed=True)
     matrix = _array(graph.matrix(workers, exchange))
     places = _places(graph, workers)
     ax = _axes(ax)
@@ -78,7 +82,7 @@ def plot_graph(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: 
 
 def plot_mixing_matrix(topology: _TopologyLike, workers: int, *, exchange: int = 0, ax: Axes | None = None) -> Axes:
     """The weights of one exchange. Row k holds what worker k takes from each worker."""
-    graph = Topology.of(topology)
+    graph = Topology.of(topology, directed=True)
     matrix = _array(graph.matrix(workers, exchange))
     ax = _axes(ax)
     ax.figure.colorbar(ax.imshow(matrix, cmap="Blues", vmin=0), ax=ax, label="weight")
@@ -169,9 +173,10 @@ def plot_runs(runs: Mapping[str, Any], metric: str, *, by: str = "step", ax: Axe
     are joined on the step: a logger's accuracy can be drawn by the seconds or bytes that a ``TrafficMonitor`` recorded.
     A list of such lists is several seeds, which are drawn as their mean, with a band from the least to the greatest.
 
-    ``by`` is ``"step"``, ``"seconds"``, ``"bytes"``, ``"bytes_per_worker"`` or ``"simulated_seconds"``.
+    ``by`` is ``"step"``, ``"seconds"``, ``"bytes"``, ``"bytes_per_worker"``, ``"samples"``, ``"simulated_seconds"``, or
+    any other name that was logged or recorded.
     """
-    key, label = _AXES[arguments.choice("by", by, _AXES)]
+    key, label = _AXES.get(str(by).strip().lower().replace("-", "_").replace(" ", "_"), (by, by))
     curves = {name: curves_of(name, run, metric, key) for name, run in runs.items()}
     ax = _axes(ax)
     for name, (x, seeds) in curves.items():
@@ -184,6 +189,23 @@ def plot_runs(runs: Mapping[str, Any], metric: str, *, by: str = "step", ax: Axe
         ax.xaxis.set_major_formatter(EngFormatter(unit="B"))
     ax.legend()
     return ax
+
+
+def results_table(
+    runs: Mapping[str, Any], metric: str, target: float | None = None, *, mode: str | None = None
+) -> list[dict[str, Any]]:
+    """A dict for each of the ``runs``, which are as for :func:`plot_runs`. ``pandas.DataFrame`` takes the list.
+
+    Each has its ``"run"``, its number of ``"seeds"``, and the ``"mean"``, ``"min"`` and ``"max"`` of their last values.
+    With a ``target`` it also has the seeds' mean ``"steps"``, ``"samples"``, ``"bytes"`` and ``"bytes_down"`` for each
+    worker, and ``"simulated_seconds"``, up to their first readings that reach it. These are None if a seed never does,
+    or if no ``TrafficMonitor`` has recorded them.
+
+    ``mode`` is ``"max"`` if the metric is to rise, and ``"min"`` if it is to fall. By default a loss falls, an accuracy
+    rises, and any other goes the way that it has gone in these runs.
+    """
+    target = None if target is None else arguments.real("target", target, "(-inf, inf)")
+    return table_of(runs, metric, target, None if mode is None else arguments.choice("mode", mode, ["min", "max"]))
 
 
 def plot_worker_scores(validation: Any, metric: str, *, ax: Axes | None = None) -> Axes:

@@ -1,6 +1,7 @@
 """Mixing graphs for gossip.
 
-Row k of a mixing matrix holds what worker k takes from each worker; rows and columns sum to one.
+Row k of a mixing matrix holds what worker k takes from each worker; rows and columns sum to one. In a directed graph,
+which is for ``PushSumSGD``, only the columns need to.
 """
 
 import math
@@ -40,7 +41,15 @@ _TO_GRAPH = " For an adjacency matrix or an edge list, pass `topologies.Graph(..
 
 
 class Topology(ABC):
-    """A graph, or a sequence of graphs. Subclass it and write :meth:`matrix`."""
+    """A graph, or a sequence of graphs. Subclass it and write :meth:`matrix`.
+
+    Attributes:
+        workers: The number of its nodes, if that is fixed.
+        is_balanced: Whether its rows sum to one, as its columns do.
+    """
+
+    workers: int | None = None
+    is_balanced = True
 
     @abstractmethod
     def matrix(self, workers: int, exchange: int = 0) -> Tensor:
@@ -55,19 +64,28 @@ class Topology(ABC):
         return _LONGEST_GUESSED_CYCLE
 
     def spectral_gap(self, workers: int) -> float:
-        """One minus the second singular value, per exchange over one cycle."""
+        """One minus the second singular value, or eigenvalue if it is not balanced, per exchange over one cycle."""
         length = self.cycle(workers)
         deviation = np.eye(workers) - 1 / workers
         for exchange in range(length):
             deviation = self._sparse(workers, exchange) @ deviation
-        contraction = float(np.linalg.norm(deviation, 2))
+        contraction = float(
+            np.linalg.norm(deviation, 2) if self.is_balanced else abs(np.linalg.eigvals(deviation)).max()
+        )
         # The root would blow rounding errors up into a visible figure.
         return 1.0 if contraction < 1e-13 else max(0.0, 1 - contraction ** (1 / length))
 
     @staticmethod
-    def of(topology: Any, workers: int | None = None) -> "Topology":
-        """The graph that a name, a matrix or a list of matrices stands for. Matrices must fit ``workers``."""
+    def of(topology: Any, workers: int | None = None, directed: bool = False) -> "Topology":
+        """The graph that a name, a matrix or a list of matrices stands for. Matrices must fit ``workers``.
+
+        Only if it may be ``directed`` need it not be balanced.
+        """
         if isinstance(topology, Topology):
+            if not (directed or topology.is_balanced):
+                raise ValueError(
+                    f"{topology!r} is not balanced, so gossip would favour some workers. Use `PushSumSGD`."
+                )
             if workers is not None and type(topology) in (Matrices, Graph):
                 topology._check(workers)
             return topology
@@ -75,7 +93,7 @@ class Topology(ABC):
             classes = {kind.__name__: kind for kind in NAMES.values()}  # LightningCLI passes those on as strings
             return (classes.get(topology) or NAMES[arguments.choice("topology", topology, NAMES)])()
         if is_networkx(topology):
-            return Topology.of(Graph(topology), workers)
+            return Topology.of(Graph(topology, directed=directed and topology.is_directed()), workers, directed)
         if not isinstance(topology, Sequence | Tensor | np.ndarray):
             hint = ' For no mixing, pass "none".' if topology is None else _TO_GRAPH
             raise TypeError(
@@ -87,11 +105,11 @@ class Topology(ABC):
             depth = depth + 1
             first = first[0]
         matrices: Any = topology if depth + getattr(first, "ndim", 0) in (0, 3) else [topology]
-        return Topology.of(Matrices(matrices), workers)
+        return Topology.of(Matrices(matrices, directed), workers, directed)
 
     def _sparse(self, workers: int, exchange: int) -> sparse.csr_array:
         name = f"The matrix of {type(self).__name__} for exchange {exchange}"
-        return _sized(_balanced(self.matrix(workers, exchange), name), workers, name)
+        return _sized(_stochastic(self.matrix(workers, exchange), name, not self.is_balanced), workers, name)
 
     def _known_cycle(self, workers: int) -> int | None:
         """The cycle, where it is no guess, so that the matrices can be kept."""
@@ -107,6 +125,8 @@ class Topology(ABC):
 class _Graph(Topology):
     """A graph given by its edges, so that thousands of workers need no dense matrix."""
 
+    directed = False
+
     @abstractmethod
     def _edges(self, n: int, exchange: int) -> Iterable[_Edge]:
         """(taker, giver, weight). Weights of coinciding edges add up, and the rest stays on self."""
@@ -116,7 +136,7 @@ class _Graph(Topology):
         exchange = arguments.count("exchange", exchange, 0)
         edges = np.array([edge for edge in self._edges(workers, exchange) if edge[0] != edge[1]]).reshape(-1, 3)
         others = sparse.csr_array((edges[:, 2], edges[:, :2].T.astype(int)), shape=(workers, workers))
-        return sparse.csr_array(others + sparse.diags_array(1 - others.sum(axis=1)))
+        return sparse.csr_array(others + sparse.diags_array(1 - others.sum(axis=0 if self.directed else 1)))
 
     @override
     def matrix(self, workers: int, exchange: int = 0) -> Tensor:
@@ -181,17 +201,23 @@ def _metropolis(near: Sequence[Sequence[int]]) -> Iterable[_Edge]:
 
 
 class Graph(_Graph):
-    """Any connected, undirected graph. An edge weighs 1 / (1 + the larger degree), and the rest is on self.
+    """Any connected graph. An edge weighs 1 / (1 + the larger degree), and the rest is on self.
 
     Args:
         graph: A networkx graph, an adjacency matrix of 0 and 1, or a list of edges. Labels that are the integers from
             0 to n − 1 are the workers' numbers, and any others are numbered in the graph's order of nodes.
         workers: The number of nodes, if it is to be checked.
+        directed: An edge (j, k), or entry [j, k] of a matrix, then means that j sends to k. A worker gives equal shares
+            to itself and to those that it sends to.
     """
 
-    def __init__(self, graph: Any, workers: int | None = None) -> None:
-        self._near = neighbours_in(graph, None if workers is None else arguments.size("workers", workers))
+    def __init__(self, graph: Any, workers: int | None = None, directed: bool = False) -> None:
+        self.directed = arguments.flag("directed", directed)
+        self._near = neighbours_in(
+            graph, None if workers is None else arguments.size("workers", workers), self.directed
+        )
         self.workers = len(self._near)
+        self.is_balanced = _is_balanced(self._from_edges(self.workers, 0))
         self._check(self.workers)
 
     @override
@@ -201,6 +227,8 @@ class Graph(_Graph):
                 f"The graph has {self.workers} nodes, but there are {n} workers (or groups, with `group_size`). Pass"
                 f" `workers={self.workers}`."
             )
+        if self.directed:
+            return ((k, j, 1 / (1 + len(takers))) for j, takers in enumerate(self._near) for k in takers)
         return _metropolis(self._near)
 
     @override
@@ -208,7 +236,9 @@ class Graph(_Graph):
         _check_connected([self._sparse(workers, 0)])
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.workers} nodes, {sum(map(len, self._near)) // 2} edges)"
+        ends = sum(map(len, self._near))
+        edges = f"{ends} directed edges" if self.directed else f"{ends // 2} edges"
+        return f"{type(self).__name__}({self.workers} nodes, {edges})"
 
 
 class NoMixing(_Graph):
@@ -303,14 +333,16 @@ def _pair(a: int, b: int, weight: float) -> list[_Edge]:
 
 
 class Matrices(Topology):
-    """Given matrices, used in turn. Sums within 0.01 of one are rebalanced."""
+    """Given matrices, used in turn. Sums within 0.01 of one are rebalanced: if ``directed``, the columns' only."""
 
-    def __init__(self, matrices: list[list[list[float]]]) -> None:
+    def __init__(self, matrices: list[list[list[float]]], directed: bool = False) -> None:
         if len(matrices) == 0:
             raise ValueError("`topology` is an empty list.")
         names = [f"Mixing matrix {i}" for i in range(len(matrices))] if len(matrices) > 1 else ["The mixing matrix"]
-        balanced = [_balanced(matrix, name) for matrix, name in zip(matrices, names, strict=True)]
+        balanced = [_stochastic(matrix, name, directed) for matrix, name in zip(matrices, names, strict=True)]
         self._matrices = [_sized(matrix, len(balanced[0]), name) for matrix, name in zip(balanced, names, strict=True)]
+        self.workers = len(balanced[0])
+        self.is_balanced = all(map(_is_balanced, self._matrices))
         _check_connected(self._matrices)
 
     @override
@@ -343,8 +375,29 @@ def _sized(matrix: np.ndarray, workers: int, name: str) -> sparse.csr_array:
     return sparse.csr_array(matrix)
 
 
-def _balanced(matrix: Any, name: str) -> np.ndarray:
-    """``matrix`` as a doubly stochastic array."""
+def _is_balanced(matrix: sparse.csr_array) -> bool:
+    return bool(abs(matrix.sum(axis=1) - 1).max() < 2e-9)
+
+
+def _stochastic(matrix: Any, name: str, directed: bool) -> np.ndarray:
+    array = _weights_in(matrix, name)
+    return _by_columns(array, name) if directed else _balanced(array, name)
+
+
+def _by_columns(array: np.ndarray, name: str) -> np.ndarray:
+    sums = array.sum(0)
+    for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():
+        hint = " Its rows sum to one, so transpose it." if (abs(array.sum(1) - 1) < 0.01).all() else ""
+        hint = hint or " For an adjacency matrix or an edge list, pass `topologies.Graph(..., directed=True)`."
+        raise ValueError(
+            f"{name} has the shares that worker {k} gives in its column, which sums to {sums[k]:.4g}.{hint}"
+        )
+    for k in np.flatnonzero(array.sum(1) == 0).tolist():
+        raise ValueError(f"{name} leaves worker {k} with nothing. Give it a share of its own.")
+    return array / sums
+
+
+def _weights_in(matrix: Any, name: str) -> np.ndarray:
     rows = matrix.tolist() if isinstance(matrix, Tensor | np.ndarray) else matrix
     try:
         for k, row in enumerate(rows):
@@ -362,11 +415,17 @@ def _balanced(matrix: Any, name: str) -> np.ndarray:
     if places := np.argwhere(~(array >= 0) | np.isinf(array)).tolist():
         k, j = places[0]
         raise ValueError(f"{name} has {array[k, j]} in row {k}, column {j}. Weights must be finite and not negative.")
+    return array
+
+
+def _balanced(array: np.ndarray, name: str) -> np.ndarray:
+    """As a doubly stochastic matrix."""
     for line, sums in (("row", array.sum(1)), ("column", array.sum(0))):
         for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():
             hint = _TO_GRAPH if np.isin(array, (0, 1)).all() else ""
             if line == "column" or (abs(array.sum(0) - 1) < 0.01).all():
                 hint = " Rows and columns must both sum to one. `topologies.Graph(matrix > 0)` finds such weights."
+                hint += " `PushSumSGD` needs only the columns to."
             raise ValueError(f"{name} is not doubly stochastic: {line} {k} sums to {sums[k]:.4g}, not to 1.{hint}")
     for _ in range(10_000):  # Sinkhorn's iteration
         if max(abs(array.sum(0) - 1).max(), abs(array.sum(1) - 1).max()) < 1e-14 * math.sqrt(len(array)):
@@ -384,8 +443,8 @@ def _check_connected(matrices: Sequence[sparse.csr_array]) -> None:
     if count > 1:
         parts = sorted(np.flatnonzero(labels == label).tolist() for label in range(count))
         raise ValueError(
-            f"The graph is disconnected: its {count} parts {', '.join(map(str, parts[:8]))}"
-            f"{', ...' if count > 8 else ''} would never reach a consensus. Add an edge between them."
+            f"The graph is disconnected, or not strongly connected: its {count} parts {', '.join(map(str, parts[:8]))}"
+            f"{', ...' if count > 8 else ''} would never reach a consensus. Add edges between them."
         )
 
 

@@ -24,6 +24,7 @@ from benchmarks import (
     sharding,
     simulated_links,
     simulation,
+    sites,
     slow_links,
     time_to_accuracy,
     workloads,
@@ -60,7 +61,18 @@ def test_slow_links_counts_the_bytes_that_each_method_must_send():
 @needs_hosts
 def test_the_simulated_bytes_are_those_on_a_real_link(monkeypatch):
     monkeypatch.setattr(simulated_links, "HOSTS", 2)
-    [row] = rows_of(simulated_links, "--mbit", "2000", "--compute-ms", "5", "--methods", "AllReduceSGD")
+    [row] = rows_of(
+        simulated_links,
+        "--mbit",
+        "2000",
+        "--compute-ms",
+        "5",
+        "--methods",
+        "AllReduceSGD",
+        "--round-trip-ms",
+        "0",
+        "--no-slow-host",
+    )
     assert row["simulated"][0] == pytest.approx(row["bytes"][0], rel=0.1)
 
 
@@ -202,3 +214,11 @@ def test_asking_for_a_gpu_where_there_is_none_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(SystemExit, match="needs a CUDA device"):
         simulation.main(["--accelerator", "gpu"])
+
+
+def test_the_sites_benchmark_tells_a_stall_and_lost_steps_from_steady_ones(tmp_path):
+    run = sites.Run(tmp_path)
+    run.file(1).write_text("0 1\n1 2\n2 3\n3 4\n4 5\n5 6\n")
+    run.file(2).write_text("0 1\n1 2\n2 3\n10 2\n11 3\n12 4\n")
+    assert run.step_ms(2, 6, [1]) == 1000
+    assert run.after_fault(0.5, [1, 2]) == {"stall": 7, "lost": 2}

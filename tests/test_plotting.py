@@ -104,7 +104,7 @@ def test_a_loggers_metric_is_placed_by_a_monitors_clock_and_bytes(ax, by, places
     [
         ("plot_runs", ({"a": ACCURACY}, "accu"), {}, "'a' has no record of 'accu'. Did you mean 'acc'"),
         ("plot_runs", ({"a": ACCURACY}, "acc"), {"by": "bytes"}, "Add its TrafficMonitor"),
-        ("plot_runs", ({"a": ACCURACY}, "acc"), {"by": "epoch"}, "step, seconds, bytes"),
+        ("plot_runs", ({"a": ACCURACY}, "acc"), {"by": "epoch"}, "no record of 'epoch'. It has acc"),
         ("plot_runs", ({"a": __file__}, "acc"), {}, "not a CSVLogger's metrics.csv"),
         ("plot_graph", ("rnig", 4), {}, "Did you mean 'ring'"),
         ("plot_partition", ([[0]], torch.eye(3)), {}, "one label for each sample"),
@@ -164,3 +164,35 @@ def test_the_workers_scores_are_a_band_and_a_mark_for_each():
     ax = plotting.plot_worker_scores(SimpleNamespace(history=history, scores={"acc": [3, 1, 2]}), "acc")
     assert ax.lines[0].get_xydata().tolist() == [[4, 2]]
     assert ax.collections[1].get_offsets().tolist() == [[4, 3], [4, 1], [4, 2]]
+
+
+def seed_with(scores, metric="val_acc"):
+    costs = ("samples", 64), ("bytes_per_worker", 1000), ("simulated_seconds", 0.5)
+    traffic = [{"step": step, **{f"dopt/{name}": each * step for name, each in costs}} for step in (15, 30)]
+    return [[{"step": 10 * (i + 1), metric: score, "rate": 3 - i} for i, score in enumerate(scores)], traffic]
+
+
+def test_runs_are_drawn_by_any_recorded_name():
+    runs = {"a": seed_with([0.1, 0.2, 0.3])}
+    for by, places in (("samples", [640, 1280, 1920]), ("dopt/samples", [640, 1280, 1920]), ("rate", [3, 2, 1])):
+        assert plotting.plot_runs(runs, "val_acc", by=by).lines[0].get_xdata().tolist() == places
+    with pytest.raises(ValueError, match="no record of 'rates'. It has .* rate,"):
+        plotting.plot_runs(runs, "val_acc", by="rates")
+
+
+def test_the_table_has_the_last_values_and_the_costs_up_to_a_target():
+    runs = {
+        "fast": [seed_with([0.8, 0.7, 0.9]), seed_with([0.5, 0.8, 0.7])],
+        "slow": [seed_with([0.1, 0.2, 0.9]), seed_with([0.1, 0.2, 0.3])],
+    }
+    fast, slow = plotting.results_table(runs, "val_acc", target=0.8)
+    last = {"run": "fast", "seeds": 2, "mean": 0.8, "min": 0.7, "max": 0.9}
+    assert fast == last | {"steps": 15, "samples": 960, "bytes": 15000, "bytes_down": None, "simulated_seconds": 7.5}
+    assert [slow[name] for name in ("mean", "steps", "samples", "simulated_seconds")] == [0.6, None, None, None]
+    assert plotting.results_table(runs, "val_acc")[0] == last
+
+
+@pytest.mark.parametrize(("metric", "mode", "steps"), [("loss", None, 20), ("error", None, 20), ("error", "max", 10)])
+def test_a_metric_that_falls_reaches_its_target_from_above(metric, mode, steps):
+    [row] = plotting.results_table({"a": seed_with([3, 2, 1], metric)}, metric, 2.5, mode=mode)
+    assert row["steps"] == steps

@@ -108,3 +108,34 @@ def test_what_it_lacks_is_named():
         fit(Net(), dopt.DecentralizedSGD(workers=2), callbacks=[dopt.WorkerValidation()])
     with pytest.raises(ValueError, match="not classes.*`matched=True`"):
         fit(Scored(), dopt.DecentralizedSGD(workers=2), None, loader(8), callbacks=[dopt.WorkerValidation(True)])
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_each_client_is_scored_on_the_samples_of_its_own_key(devices):
+    keys = ["cy", "al", "cy", "di", "al", "al", "cy", "di", "di", "di"]  # "bo" has none
+
+    def run():
+        monitor = dopt.WorkerValidation(partition=dopt.ByKey(keys))
+        strategy = dopt.FedAvg(partition=dopt.ByKey(["di", "cy", "bo", "al"] * 12), personal=["head.*"])
+        fit(Scored(), strategy, loader(48), loader(10), devices=devices, callbacks=[monitor], save="end.ckpt")
+        return monitor
+
+    monitor, expected = first_of(devices, run), []
+    for key, worker in zip(["al", "bo", "cy", "di"], dopt.load_workers("end.ckpt"), strict=True):
+        (model := Net()).load_state_dict(worker)
+        own = [index for index, each in enumerate(keys) if each == key]
+        expected.append(score(model, TensorDataset(*samples(10)[own])) if own else float("nan"))
+    assert monitor.scores["val_loss"] == pytest.approx(expected, rel=1e-5, nan_ok=True)
+    assert monitor.history[-1]["dopt/val_loss_mean"] == pytest.approx((expected[0] + sum(expected[2:])) / 3, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("partition", "message"),
+    [(dopt.ByKey(["a", "b", "c"]), "3 keys for 10"), (dopt.ByKey(["z"] * 10), "key 'z'"), ([[0], [1]], "2 shards")],
+)
+def test_a_partition_that_does_not_fit_is_refused_before_the_first_step(partition, message):
+    before = state_of(module := Scored())
+    strategy = dopt.FedAvg(partition=dopt.ByKey(["a", "b", "c"] * 16))
+    with pytest.raises(ValueError, match=message):
+        fit(module, strategy, loader(48), loader(10), callbacks=[dopt.WorkerValidation(partition=partition)])
+    assert_same(state_of(module), before)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,6 +71,13 @@ class Groups:
         """Lines for the summary at the start."""
         return []
 
+    def charge(self) -> None:
+        """For the mean gradients of all groups, which the last backward pass hides."""
+        layout = self._rows.layout
+        schema = self._module.differentiated.schema.whole
+        cost = cost_of_sum(self._channel, schema, schema.only(()), layout.group_size)
+        self._ledger.spend_in_groups(cost, 2 / 3 / self._loop.accumulation(), layout)
+
     def _begin(self, replica: ReplicaState) -> GradientMean:
         weights = self._module.differentiated
         layout = self._rows.layout
@@ -99,10 +105,8 @@ class Groups:
         for (worker, gradients), loss in zip(held.items(), losses, strict=False):
             mean.add(worker, [gradients.get(name) for name in mean.schema.names], loss)
         means, loss = mean.finish()
-        if replica.row == 0:  # once for all groups. The last backward pass hides it.
-            cost = cost_of_sum(self._channel, mean.schema, mean.schema.only(()), self._rows.layout.group_size)
-            hidden = 2 / 3 / self._loop.accumulation()
-            self._ledger.spend(replace(cost, total=cost.total * self._rows.layout.groups), hidden)
+        if replica.row == 0:
+            self.charge()
         module.activate(replica.members[0])
         module.set_gradients(dict(zip(module.differentiated.tensors, means, strict=True)))
         first = replica.index * self._rows.layout.group_size

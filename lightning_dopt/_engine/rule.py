@@ -41,6 +41,8 @@ class Rule:
     """False if the rule is of use with one worker, so that no warning is due."""
     epoch_fraction: float | None = None
     """If set, batches keep their members, an epoch has this share of its steps, and ``choose_batches`` fills it."""
+    has_rests: bool = False
+    """True if ``resting_workers`` is to be asked."""
     placement_arguments: Collection[str] = (
         "workers",
         "checkpoints",
@@ -80,6 +82,13 @@ class Rule:
         It is called for each epoch, after ``done`` batches, and must give the same answer on all processes.
         """
         return (done + np.arange(steps)) % np.array(counts)[:, None]
+
+    def resting_workers(self, step: int) -> Collection[int]:
+        """With ``has_rests``: the workers that sit ``step`` out. They take no batch, and read on in their data later.
+
+        It is also asked ahead of time, and must depend on ``step`` alone.
+        """
+        return ()
 
     def consensus(self) -> Vector | None:
         """The weights that users see, if they are not the workers' mean. They must be the same on all processes."""

@@ -9,7 +9,9 @@ from lightning_dopt._describing import call_of
 from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.data.choosing import source_of
 from lightning_dopt._engine.data.chosen import ChosenPlan
+from lightning_dopt._engine.data.resting import RestingSource, Rests
 from lightning_dopt._engine.data.sources import Context, IndexedSource, Source
+from lightning_dopt._engine.resting import WithRests
 from lightning_dopt._engine.rule import Rule, overrides
 from lightning_dopt._engine.training import Lockstep, Parts, Training
 
@@ -35,6 +37,7 @@ class Schedule:
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
+        self._rests = Rests(rule.resting_workers) if rule.has_rests else None
 
     @property
     def survives_resizing(self) -> bool:
@@ -54,6 +57,13 @@ class Schedule:
         """For the ``number``-th of the loaders that are trained on together, counted from 0."""
         rule = self._rule
         source = source_of(loader, rule.partition, context)
+        if self._rests is not None:
+            if not isinstance(source, IndexedSource) or source.steps is None:
+                raise ValueError(
+                    f"Under {call_of(rule)} each worker reads on from its own place. That needs a DataLoader with a"
+                    " length over a map-style data set, not an IterableDataset or another stream."
+                )
+            return RestingSource(source, self._rests)
         if rule.epoch_fraction is None:
             return source
         if number or not isinstance(source, IndexedSource) or source.steps is None:
@@ -81,7 +91,7 @@ class Schedule:
         return Assignment(numbers, homes, wanted, fresh)
 
     def training(self, parts: Parts) -> Training:
-        return Lockstep(self._rule, parts)
+        return Lockstep(self._rule, parts) if self._rests is None else WithRests(self._rule, parts, self._rests)
 
 
 def _renumbered(survivors: Collection[int], size: int, layout: Layout) -> dict[int, int]:

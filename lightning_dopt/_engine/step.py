@@ -80,6 +80,11 @@ class Step:
                 if boundary and not loop.keeps_gradients and replica.row:
                     self._module.set_gradients({})
 
+    def charge_groups(self) -> None:
+        """In a step in which the first of this process's groups, which otherwise does that, has no turn."""
+        if self._groups.reduces():
+            self._groups.charge()
+
     def _adjust(self) -> Adjust | None:
         """None if nobody would look at the gradients."""
         adjustment = self._adjustment

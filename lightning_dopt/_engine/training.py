@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.data.feed import Feed
-from lightning_dopt._engine.data.plans import Row
-from lightning_dopt._engine.exchanges.ledger import Ledger
+from lightning_dopt._engine.data.plans import RankPlan, Row, ShardPlan
+from lightning_dopt._engine.exchanges.clocks import Clock, HostClocks, Hosts
+from lightning_dopt._engine.exchanges.ledger import Cost, Ledger
 from lightning_dopt._engine.exchanges.participants import Participants
 from lightning_dopt._engine.exchanges.scope import Scopes, Tensors
 from lightning_dopt._engine.loop import TrainingLoop
@@ -23,6 +24,7 @@ from lightning_dopt._engine.workers.health import Health
 from lightning_dopt._engine.workers.late_buffers import warn_of_frozen_statistics
 from lightning_dopt._engine.workers.roster import Residents, Roster
 from lightning_dopt._engine.workers.workers import Workers
+from lightning_dopt._structures import samples_in
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,12 @@ class Training(Protocol):
 
     def before_sending(self, name: str) -> None: ...
 
+    def charge_sum(self, size: int) -> None:
+        """For a sum of that many bytes within a step."""
+
+    def clock(self, hosts: Hosts, seconds: float) -> Clock | None:
+        """One that stands at ``seconds``, or None if the ledger's counts are enough for these hosts."""
+
     def participants(self, names: Callable[[], set[str]], buffers: bool, shown: bool) -> Participants:
         """For a mean or a gather of these entries. Callbacks see the terms of one that is ``shown``."""
 
@@ -105,6 +113,8 @@ class Lockstep:
         self._loop = parts.loop
         self._feed = parts.feed
         self._position = parts.position
+        self._ledger = parts.ledger
+        self._count = parts.layout.workers
         self._may_have_gaps = parts.feed.may_leave_gaps
         self._latest: Turn | None = None
         self._has_several_groups = parts.layout.groups > 1
@@ -121,6 +131,13 @@ class Lockstep:
         return self._rows.layout.groups
 
     def batches(self) -> Iterator[tuple[Row, bool]]:
+        loaders = self._feed.loaders()
+        plan = loaders.sources[0].plan
+        self._shards = plan if isinstance(plan, ShardPlan) else None
+        self._has_equal_batches = isinstance(plan, RankPlan)
+        self._done_before = (
+            0 if loaders.repeats else self._position.batches - self._position.first - self._position.batch
+        )
         return self._feed.epoch(self._position)
 
     def begin_batch(self, row: Row) -> list[Turn]:
@@ -136,7 +153,15 @@ class Lockstep:
             self._latest = next((turn for turn in turns if turn.batch is not None), self._latest)
             for turn in turns:
                 turn.stand_in = self._latest if turn.batch is None else None
+        self._ledger.samples += self._samples_in(turns)
         return turns
+
+    def _samples_in(self, turns: list[Turn]) -> float:
+        """Those of all workers. Where only a process knows its batches, the others' are taken to be as large."""
+        if self._shards is not None:
+            return self._shards.samples_at(self._done_before + self._position.batch)
+        known = turns[:1] if self._has_equal_batches else turns
+        return sum(samples_in(turn.batch) for turn in known if turn.batch is not None) * self._count / len(known)
 
     def running(self, turns: list[Turn]) -> AbstractContextManager[None]:
         return nullcontext()
@@ -162,6 +187,14 @@ class Lockstep:
         self.require_all(name)
         if self._has_several_groups:
             self.health.note_workers(loss_follows=not self._turns.losses and self._loop.automatic)
+
+    def charge_sum(self, size: int) -> None:
+        cost = Cost.of_ring(size, self._count)
+        self._ledger.spend(cost)
+        self._ledger.tell("spend", cost.busiest, cost.messages, 0.0, self._count, True)
+
+    def clock(self, hosts: Hosts, seconds: float) -> Clock | None:
+        return None if hosts.are_equal else HostClocks(hosts, self._count, seconds)
 
     def participants(self, names: Callable[[], set[str]], buffers: bool, shown: bool) -> Participants:
         return Participants(self._rows, names)

@@ -140,7 +140,7 @@ class LightningCalls(TrainerCalls):
 
     def counting(self, ends_step: bool, as_one: bool) -> AbstractContextManager[None]:
         """Around a batch of all workers. With ``as_one``, it is one update however many they make."""
-        return self._counters.step(as_one)
+        return self._counters.step(ends_step, as_one)
 
     def begin_update(self) -> None:
         self._counters.rewind()

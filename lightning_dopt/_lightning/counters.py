@@ -56,6 +56,7 @@ class StepCounters:
         groups = [optimizer.step, optimizer.zero_grad] if automatic else [loop.manual_optimization.optim_step_progress]
         self._trackers = [tracker for group in groups for tracker in (group.total, group.current)]
         self._steps = groups[0]
+        self._latest = 1
 
     def _read(self) -> list[dict[str, int]]:
         return [dict(vars(tracker)) for tracker in self._trackers]
@@ -65,20 +66,26 @@ class StepCounters:
             vars(tracker).update(count)
 
     @contextmanager
-    def step(self, as_one: bool) -> Iterator[None]:
+    def step(self, ends_step: bool, as_one: bool) -> Iterator[None]:
+        """A process whose workers all sit the step out counts as many updates as in the step before."""
         self._start = self._furthest = self._read()
+        self._has_updated = False
         try:
             yield
         finally:
             self._write(self._start)
         if as_one:
             self._steps.increment_by(1)
-        else:
+        elif self._has_updated:
             self._write(self._furthest)
+            self._latest = self._furthest[0]["completed"] - self._start[0]["completed"] or self._latest
+        elif ends_step:
+            self._steps.increment_by(self._latest)
 
     def rewind(self) -> None:
         self._write(self._start)
 
     def note(self) -> None:
+        self._has_updated = True
         if self._trackers[0].completed >= self._furthest[0]["completed"]:
             self._furthest = self._read()

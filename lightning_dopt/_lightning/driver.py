@@ -76,7 +76,8 @@ class Driver:
         self.run = Run(rule, self._calls, surroundings, setting, position, saved)
         self.logs = Logs(trainer, setting.rendezvous, self.run.turns)
         self.data = DataResume(trainer, self.run)
-        self._looks_for_collectives = setting.transport.size > 1 and self.run.feed.may_leave_gaps
+        feed = self.run.feed
+        self._looks_for_collectives = setting.transport.size > 1 and (feed.may_leave_gaps or feed.has_rests)
         self.profile = trainer.profiler.profile  # type: ignore[attr-defined]
         self._validates = False
         self._may_be_merged = False

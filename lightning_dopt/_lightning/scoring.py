@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 from lightning_dopt import _seeds
-from lightning_dopt._engine.data.matching import Matcher, unsplit
+from lightning_dopt._engine.data.matching import Matcher, Parts, unsplit
 from lightning_dopt._engine.module.sandbox import keeping_settings, with_worker_weights
 from lightning_dopt._engine.run import Run
 from lightning_dopt._lightning import hooks
@@ -73,21 +73,43 @@ def _validate_alone(trainer: pl.Trainer, loaders: Any, seed: int) -> dict[str, f
         return {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
-def validate_workers(trainer: pl.Trainer, run: Run, matched: bool) -> dict[str, list[float]]:
+def _loaders_of(trainer: pl.Trainer, run: Run) -> Any:
+    with _seeds.preserved(run.seeds.device):
+        loaders = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+        loaders = loaders.iterables if isinstance(loaders, CombinedLoader) else loaders
+        return apply_to_collection(loaders, DataLoader, unsplit)
+
+
+def _parts_of(loaders: Any, run: Run, partition: Any) -> Parts | None:
+    if partition is None:
+        return None
+    with _seeds.preserved(run.seeds.device):
+        flat = CombinedLoader(loaders).flattened
+        return Parts(partition, run.rule.partition, flat, run.layout.workers, run.setting.seed)
+
+
+def workers_with_samples(trainer: pl.Trainer, run: Run, partition: Any) -> list[int]:
+    parts = None if partition is None else _parts_of(_loaders_of(trainer, run), run, partition)
+    return [worker for worker in range(run.layout.workers) if parts is None or parts.has_samples(worker)]
+
+
+def validate_workers(trainer: pl.Trainer, run: Run, matched: bool, partition: Any) -> dict[str, list[float]]:
     """For each metric, the value of every worker of all processes."""
     if not trainer.enable_validation:
         return {}
     scores: dict[int, dict[str, float]] = {}
+    loaders = _loaders_of(trainer, run)
+    parts = _parts_of(loaders, run, partition)
     with _seeds.preserved(run.seeds.device):
-        loaders = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
-        loaders = loaders.iterables if isinstance(loaders, CombinedLoader) else loaders
-        loaders = apply_to_collection(loaders, DataLoader, unsplit)
-        matcher = Matcher(run.feed.sources, CombinedLoader(loaders).flattened, run.seeds) if matched else None
+        matcher = Matcher(run.feed.sources, CombinedLoader(loaders).flattened, run.seeds) if matched else parts
     with run.view.glance(run_callbacks=False):
         run.view.show_consensus().share()
         seed = run.seeds.of(Stream.PROBE, run.position.batches)
         common = None
         for worker, entries, attributes in run.roster.models():
+            if parts is not None and not parts.has_samples(worker):
+                scores[worker] = {}
+                continue
             is_common = not (matcher or entries or attributes)  # it has nothing of its own
             if is_common and common is not None:
                 scores[worker] = common

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lightning_dopt import arguments
+from lightning_dopt._engine.federated.costs import Order
 from lightning_dopt._engine.federated.federation import Federation
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt.vector import Vector
@@ -77,16 +78,27 @@ class Clients:
         """
         return self._federation.total(state, share)
 
-    def train(self) -> Iterator[Worker]:
+    def train(self, start: Callable[[int], tuple[Vector, Vector]] | None = None) -> Iterator[Worker]:
         """Train this process's part of the cohort, and yield each client when it has finished.
 
-        The next client takes over its storage, so ``add`` it to an exchange or copy what you need.
+        The next client takes over its storage, so ``add`` it to an exchange or copy what you need. ``start``
+        gives the weights and buffers that a client begins with, if they are not the server's.
         """
-        return self._federation.train_clients()
+        return self._federation.train_clients(start)
 
     def train_together(self) -> Iterator[list[Worker]]:
         """As :meth:`train`, with all the clients that ``vectorize`` has trained side by side, for ``add_all``."""
         return self._federation.train_groups()
+
+    def overlap(self, order: Order, speeds: Sequence[float] | None = None) -> None:
+        """For the simulated time: say in each round that the clients' work spans rounds.
+
+        ``order`` has pairs of the clients that set out, once those of the pair before have arrived, and of those that
+        arrive next. A step time that holds for all is divided by a client's entry in ``speeds``.
+        """
+        bill = self._federation.server.bill
+        bill.order = order
+        bill.speeds = speeds
 
     def train_server(self) -> None:
         """Train the server's model for one pass over the rule's ``server_data``. It comes before :meth:`train`."""

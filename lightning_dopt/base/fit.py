@@ -19,10 +19,11 @@ from lightning_dopt._engine.run import Run
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.loaders import training_loaders
 from lightning_dopt._lightning.module_calls import TrainerCalls, progress_of
-from lightning_dopt._lightning.scoring import validate_now, validate_workers
+from lightning_dopt._lightning.scoring import validate_now, validate_workers, workers_with_samples
 from lightning_dopt.base.strategy import WorkerStrategy
 from lightning_dopt.base.world import World
 from lightning_dopt.memory import EpisodicMemory
+from lightning_dopt.partitions import checked
 
 
 class Fit:
@@ -83,14 +84,22 @@ class Fit:
         with self.consensus():
             return validate_now(self._trainer, self._run)
 
-    def validate_workers(self, matched: bool = False) -> dict[str, list[float]]:
+    def validate_workers(self, matched: bool = False, partition: Any = None) -> dict[str, list[float]]:
         """As :meth:`validate`, with each worker's own model. Returns each metric's values. All processes must call it.
 
         With ``matched``, a worker gets a share of the validation set that has the label mix of its training shard.
+        With a ``partition`` it gets its own part, and NaN if that is empty.
         """
+        return validate_workers(self._trainer, self._run_with_workers(), matched, checked("partition", partition))
+
+    def workers_with_samples(self, partition: Any) -> list[int]:
+        """Those to whom ``partition`` gives any of the validation set. It refuses one that does not fit."""
+        return workers_with_samples(self._trainer, self._run_with_workers(), checked("partition", partition))
+
+    def _run_with_workers(self) -> Run:
         if self._run is None:
             raise TypeError(f"{type(self._trainer.strategy).__name__} has no workers.")
-        return validate_workers(self._trainer, self._run, matched)
+        return self._run
 
     def ends_task(self, epochs_per_task: int | None = None) -> bool:
         """At the end of an epoch: whether it completes a task of that many epochs, or no other epoch follows."""

@@ -18,10 +18,11 @@ from lightning_dopt._carried import carried_by
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.continual import replay
 from lightning_dopt._engine.continual.replay import Replay
+from lightning_dopt._engine.exchanges.clocks import Hosts
 from lightning_dopt._engine.exchanges.complete import AllToAll
 from lightning_dopt._engine.exchanges.gather import BufferMean, Gather
 from lightning_dopt._engine.exchanges.handle import Declaration
-from lightning_dopt._engine.exchanges.ledger import Cost, Traffic
+from lightning_dopt._engine.exchanges.ledger import Traffic
 from lightning_dopt._engine.exchanges.mean import Mean
 from lightning_dopt._engine.exchanges.neighbours import Neighbours
 from lightning_dopt._engine.exchanges.participants import Participants
@@ -114,6 +115,15 @@ class World:
     def members(self) -> int:
         """The workers of all processes with every member of a group: the strategy's ``workers``."""
         return self._layout.workers
+
+    def weigh_workers(self, weights: Sequence[float]) -> None:
+        """From now on, means and the consensus weigh the ``size`` workers in these proportions. They are not saved."""
+        if self._clients is not None:
+            raise ValueError("Clients are weighed by the `share` with which they are added to a mean.")
+        if len(weights) != self._layout.groups:
+            raise ValueError(f"{self._rule!r} has {len(weights)} values for {self._layout.groups} workers, or groups.")
+        total = sum(weights)
+        self._rows.weighing = [weight / total for weight in weights]
 
     @property
     def fresh_workers(self) -> list[int]:
@@ -296,6 +306,7 @@ class World:
         on_host: bool = False,
         delayed: bool = True,
         aggregator: Aggregator | None = None,
+        decay: float = 1.0,
     ) -> Mean:
         """An exchange that gives every process the weighted mean of the workers' vectors.
 
@@ -311,10 +322,12 @@ class World:
             delayed: False if the rule always finishes it within a step. A resume then drops one that was in flight.
             aggregator: In a federated rule, what combines the vectors in place of the mean, and the buffers apart.
                 Every process then gets every client's vector, and the exchange must be finished within its round.
+            decay: What a codec's error feedback keeps of the error from one exchange to the next.
         """
         if aggregator is not None and self._clients is None:
             raise ValueError("An `aggregator` combines clients. Other rules can apply one to a `gather`.")
         declaration = self._declaration(name, compression, buffers, period, on_host)
+        declaration.channel.decay = decay
         participants = self._participants(only, buffers)
         if aggregator is not None:
             return cast(Mean, self._exchanges.add(Aggregated(declaration, participants, aggregator)))
@@ -363,7 +376,7 @@ class World:
         the neighbours know: a worker sends only its difference from its copy, and the copy moves by what arrives. The
         other arguments are those of :meth:`mean`.
         """
-        graph = Topology.of(topology)
+        graph = topology if isinstance(topology, Topology) else Topology.of(topology)
         if self._clients is not None:
             raise ValueError("Clients have no neighbours, since they train one after another.")
         graph._check(self._layout.groups)
@@ -383,7 +396,7 @@ class World:
     def _sum(self, name: str, tensor: Tensor) -> None:
         """Within a step it is part of the training's traffic."""
         if self._turns.in_step:
-            self._ledger.spend(Cost.of_ring(tensor.nbytes, self.members))
+            self._training.charge_sum(tensor.nbytes)
         Channel(name, self._transport).sum(tensor)
 
     def exact_mean(self, vectors: Sequence[Vector], origins: Sequence[Vector] = ()) -> Vector:
@@ -440,6 +453,23 @@ class World:
     def traffic(self) -> Traffic:
         """What this process has sent and waited for, and what a cluster would have."""
         return self._ledger.traffic(self._scopes.count, self.members)
+
+    def simulate(
+        self, mbit: float | list[float], latency: float, step_seconds: float | list[float] | None, seconds: float = 0.0
+    ) -> Callable[[], float]:
+        """Follow the run on hosts that may differ, and return a function that gives the time there so far.
+
+        A list has an entry for each worker. Call it before the first step. The time goes on from a checkpoint that was
+        simulated for the same hosts, and otherwise from ``seconds``.
+        """
+        for name, value in (("mbit", mbit), ("step_seconds", step_seconds)):
+            if isinstance(value, list) and len(value) != self.members:
+                raise ValueError(f"`{name}` has {len(value)} entries for {self.members} workers.")
+        clock = self._training.clock(Hosts(mbit, latency, step_seconds), seconds)
+        if clock is None:
+            return lambda: self.traffic.simulated_seconds(mbit, latency, step_seconds)  # type: ignore[arg-type]
+        self._ledger.add_clock(clock)
+        return lambda: clock.seconds
 
     # Randomness
 

@@ -1,6 +1,7 @@
 """Monitors of the workers, the network, the clients and the search."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -108,30 +109,46 @@ def _spreads(world: World, device: torch.device) -> tuple[Tensor, Tensor]:
     return (table[0] / world.size).sqrt(), variance.sqrt()
 
 
+def _for_all_or_each(name: str, value: Any, interval: str) -> float | list[float] | None:
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
+        return arguments.reals(name, value, interval)
+    return None if value is None else arguments.real(name, value, interval)
+
+
 class TrafficMonitor(_StepMonitor):
     """The run's traffic, at each logging step and at the end. It costs none itself.
 
-    It logs the running totals ``dopt/exchanges`` and ``dopt/bytes_per_worker``, which is what a worker would have sent
-    on average if each were a host of its own. For this process it logs ``dopt/bytes_sent`` and ``dopt/wait_fraction``,
-    the share of time spent waiting for others. Under NCCL it is the device that waits, which is timed by its events.
+    It logs the running totals ``dopt/exchanges``, ``dopt/samples`` and ``dopt/bytes_per_worker``, which is what a
+    worker would have sent on average if each were a host of its own. ``dopt/bytes_down_per_worker`` is what it would
+    have received. For this process it logs ``dopt/bytes_sent`` and ``dopt/wait_fraction``, the share of time spent
+    waiting for others. Under NCCL it is the device that waits, which is timed by its events.
 
     Args:
         mbit: Also log ``dopt/simulated_seconds``, the time so far on such hosts with links of this rate in each
-            direction.
+            direction. A list has a rate for each worker.
         latency: The seconds that a message takes on those links, beside the time for its bytes.
-        step_seconds: The time that a worker's step computes there. By default it is measured. In a federated rule,
-            it is the time for one of a client's steps.
+        step_seconds: The time that a worker's step computes there, or a list with each worker's. By default it is
+            measured. In a federated rule, it is the time for one of a client's steps.
     """
 
     _unrecorded: tuple[Traffic, float] | None = None
+    _simulated: Callable[[], float] | None = None
 
-    def __init__(self, mbit: float | None = None, latency: float = 0.0, step_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        mbit: float | list[float] | None = None,
+        latency: float = 0.0,
+        step_seconds: float | list[float] | None = None,
+    ) -> None:
         super().__init__()
-        self.mbit = None if mbit is None else arguments.real("mbit", mbit)
+        self.mbit = _for_all_or_each("mbit", mbit, "(0, inf)")
         self.latency = arguments.real("latency", latency, "[0, inf)")
-        self.step_seconds = None if step_seconds is None else arguments.real("step_seconds", step_seconds, "[0, inf)")
+        self.step_seconds = _for_all_or_each("step_seconds", step_seconds, "[0, inf)")
         if mbit is None and (self.latency or step_seconds is not None):
             raise ValueError("`latency` and `step_seconds` describe simulated hosts, which need a rate. Pass `mbit=`.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_simulated"}
 
     @override
     @ignores_weights
@@ -140,6 +157,14 @@ class TrafficMonitor(_StepMonitor):
         now = Fit(trainer).world.traffic
         waited = self.latest("dopt/wait_fraction") * self.latest("seconds")
         self._offsets = self.latest("dopt/bytes_sent") - now.bytes_sent, waited - now.seconds_waited
+        if self.mbit is not None:
+            so_far = self.history[-1].get("dopt/simulated_seconds", 0.0) if self.history else 0.0
+            self._simulated = Fit(trainer).world.simulate(self.mbit, self.latency, self.step_seconds, so_far)
+
+    @override
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        self._simulated = None
 
     @override
     def _after_step(self, trainer: pl.Trainer) -> None:
@@ -158,9 +183,11 @@ class TrafficMonitor(_StepMonitor):
                 "exchanges": traffic.exchanges,
                 "wait_fraction": (waited + traffic.seconds_waited) / seconds,
                 "bytes_per_worker": traffic.bytes_per_worker,
+                "bytes_down_per_worker": traffic.bytes_down_per_worker,
+                "samples": traffic.samples,
             }
-            if self.mbit is not None:
-                values["simulated_seconds"] = traffic.simulated_seconds(self.mbit, self.latency, self.step_seconds)
+            if self._simulated is not None:
+                values["simulated_seconds"] = self._simulated()
             self.record(trainer, values, seconds)
 
 

@@ -1,13 +1,12 @@
 """Each worker's own score."""
 
-from typing import Any
-
 import lightning.pytorch as pl
 import numpy as np
 from typing_extensions import override
 
-from lightning_dopt import arguments
+from lightning_dopt import arguments, partitions
 from lightning_dopt.base import Fit, Monitor, ignores_weights
+from lightning_dopt.partitions import PartitionLike
 
 
 class WorkerValidation(Monitor):
@@ -20,6 +19,8 @@ class WorkerValidation(Monitor):
         matched: Score each worker on a share of the validation set that has the label mix of its training shard. By
             default each is scored on the whole set.
         every_n_epochs: The epochs between readings. In a federated rule an epoch is a round.
+        partition: Score each worker on its own part of the validation set. Under ``ByKey`` a worker gets the samples of
+            its key in training. One that has none scores NaN, and is left out of the mean.
 
     Attributes:
         scores: For each metric, a list with the latest value of each worker.
@@ -27,10 +28,13 @@ class WorkerValidation(Monitor):
 
     saved = ("history", "scores")
 
-    def __init__(self, matched: bool = False, every_n_epochs: int = 1) -> None:
+    def __init__(self, matched: bool = False, every_n_epochs: int = 1, *, partition: PartitionLike = None) -> None:
         super().__init__()
         self.matched = arguments.flag("matched", matched)
         self.every_n_epochs = arguments.count("every_n_epochs", every_n_epochs)
+        self.partition = partitions.checked("partition", partition)
+        if self.matched and self.partition is not None:
+            raise ValueError("`matched` and `partition` would both choose a worker's samples. Pass one.")
         self.scores: dict[str, list[float]] = {}
 
     @override
@@ -46,6 +50,7 @@ class WorkerValidation(Monitor):
         super().on_train_start(trainer, pl_module)
         if not trainer.enable_validation:
             raise ValueError("WorkerValidation needs a `validation_step` and a validation loader.")
+        Fit(trainer).workers_with_samples(self.partition)
 
     @override
     @ignores_weights
@@ -53,6 +58,10 @@ class WorkerValidation(Monitor):
         fit = Fit(trainer)
         if (trainer.current_epoch + 1) % self.every_n_epochs or fit.step == self.latest("step"):
             return
-        self.scores = fit.validate_workers(self.matched)
-        summaries: dict[str, Any] = {"mean": np.mean, "min": np.min, "max": np.max}
-        self.record(trainer, {f"{m}_{kind}": f(row) for m, row in self.scores.items() for kind, f in summaries.items()})
+        self.scores = fit.validate_workers(self.matched, self.partition)
+        scored = fit.workers_with_samples(self.partition)
+        values: dict[str, float] = {}
+        for metric, row in self.scores.items():
+            scores = np.array(row)[scored]
+            values |= {f"{metric}_mean": scores.mean(), f"{metric}_min": scores.min(), f"{metric}_max": scores.max()}
+        self.record(trainer, values)

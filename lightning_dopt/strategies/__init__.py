@@ -8,14 +8,17 @@ from lightning_dopt.strategies.choco import ChocoSGD
 from lightning_dopt.strategies.elastic import ElasticAveraging
 from lightning_dopt.strategies.experience_replay import ExperienceReplay
 from lightning_dopt.strategies.fedavg import FedAvg
+from lightning_dopt.strategies.fedbuff import FedBuff
 from lightning_dopt.strategies.gem import AGEM, GEM
 from lightning_dopt.strategies.gossip import DecentralizedSGD
 from lightning_dopt.strategies.local_sgd import DiLoCo, LocalSGD
 from lightning_dopt.strategies.parle import Parle
 from lightning_dopt.strategies.private import PrivateFedAvg
+from lightning_dopt.strategies.push_sum import PushSumSGD
 from lightning_dopt.strategies.quasi_global import QuasiGlobalSGD
 from lightning_dopt.strategies.random_search import RandomSearch
 from lightning_dopt.strategies.scaffold import Scaffold
+from lightning_dopt.strategies.sparse_loco import SparseLoCo
 from lightning_dopt.strategies.tracking import GradientTracking
 from lightning_dopt.topologies import NAMES
 
@@ -36,6 +39,9 @@ __all__ = [
     "PrivateFedAvg",
     "QuasiGlobalSGD",
     "Scaffold",
+    "FedBuff",
+    "PushSumSGD",
+    "SparseLoCo",
     "WorkerStrategy",
 ]
 
@@ -47,6 +53,7 @@ def _register() -> None:
         "ring": DecentralizedSGD,
         "local_sgd": LocalSGD,
         "diloco": DiLoCo,
+        "sparse_loco": SparseLoCo,
         "elastic": ElasticAveraging,
         "parle": Parle,
         "fedavg": FedAvg,

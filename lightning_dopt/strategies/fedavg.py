@@ -1,6 +1,6 @@
 """Federated averaging, with FedProx, FedOpt, personal layers and robust aggregation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import lightning.pytorch as pl
@@ -113,7 +113,7 @@ class FedAvg(WorkerStrategy):
         return self.workers_per_round or (workers if takes_all else None)
 
     @override
-    def choose_cohort(self, round: int) -> dict[int, int]:
+    def choose_cohort(self, round: int) -> Mapping[int, int] | list[Mapping[int, int]]:
         world = self.world
         passes = self.local_epochs or 1
         drawn = sorted(self.draw_cohort(round))

@@ -22,6 +22,8 @@ class GraphStrategy(WorkerStrategy):
     permute: Flag = False
     mix_buffers: Flag = True
 
+    takes_directed_graphs = False
+
     def __init__(self, topology: TopologyLike = "ring", **common: Any) -> None:
         super().__init__(**common)
         if isinstance(self.compression, TopK):
@@ -30,7 +32,9 @@ class GraphStrategy(WorkerStrategy):
                 ' good. `ChocoSGD` sends their changes and is made for it; "int8" and "int4" work here.'
             )
         nodes = self.workers // self.group_size if self.workers and isinstance(self.group_size, int) else None
-        self.topology = Topology.of(topology, nodes)
+        self.topology = Topology.of(topology, nodes, self.takes_directed_graphs)
+        if self.workers is None and self.topology.workers and isinstance(self.group_size, int):
+            self.workers = self.topology.workers * self.group_size
 
     def mixing_of_weights(self, period: int = 1) -> Neighbours:
         """Declare the exchange of the weights."""

@@ -1,5 +1,6 @@
 """Local SGD, and DiLoCo, which is local SGD with an outer optimizer."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dopt.arguments import Count, CountOrZero, Flag, OptimizerFactory, declared, one_of
+from lightning_dopt.arguments import Count, CountOrZero, Flag, OptimizerFactory, Speeds, declared, one_of
 from lightning_dopt.base import WorkerStrategy
 from lightning_dopt.codecs import TopK
 from lightning_dopt.fragments import Fragments, count_of, split
@@ -34,6 +35,8 @@ class LocalSGD(WorkerStrategy):
         evaluate: What validation and checkpoints show during ``fit``: the workers' ``"mean"``, or the ``"global"``
             model c, which costs no traffic.
         offload: Keep c and all else that the rule holds in host memory, and send it from there over gloo.
+        speeds: A relative speed for each worker or group. A slower one takes fewer of a round's steps, and weighs
+            that much less in the mean.
         sites: Makes this job one site of a run, whose workers are one group. ``evaluate`` is then ``"global"``.
 
     Example::
@@ -47,9 +50,11 @@ class LocalSGD(WorkerStrategy):
     fragments: Fragments = 1
     evaluate: Annotated[str, one_of("mean", "global")] = "mean"
     offload: Flag = False
+    speeds: Speeds | None = None
     sites: SitesLike | None = None
 
     outer_optimizer: Callable[..., Optimizer] | None = None
+    error_decay = 1.0
     can_shard = True
     placement_arguments = (*WorkerStrategy.placement_arguments, "offload")
 
@@ -65,11 +70,31 @@ class LocalSGD(WorkerStrategy):
         if self.sites and self.warmup_steps:
             raise ValueError("`warmup_steps` averages gradients at every step, which `sites` can't. Leave one out.")
         self.evaluate = "global" if self.sites else self.evaluate
+        if self.speeds:
+            self._take_speeds(self.speeds, count)
+
+    def _take_speeds(self, speeds: list[float], fragments: int) -> None:
+        if self.sites or fragments > 1:
+            raise ValueError(f"`speeds` can't go with `{'sites' if self.sites else 'fragments'}`. Leave one out.")
+        if isinstance(self.group_size, int):
+            self.workers = self.workers or len(speeds) * self.group_size
+            if (groups := self.workers // self.group_size) != len(speeds):
+                raise ValueError(f"`speeds` has {len(speeds)} entries for {groups} workers, or groups of them.")
+        fastest = max(speeds)
+        self._steps = [max(1, math.floor(self.period * speed / fastest + 1e-9)) for speed in speeds]
+        self.has_rests = True
+
+    @override
+    def resting_workers(self, step: int) -> list[int]:
+        done = (step - self.warmup_steps - 1) % self.period if step > self.warmup_steps else 0
+        return [worker for worker, steps in enumerate(self._steps) if steps <= done]
 
     @override
     def start(self) -> None:
         world = self.world
         host = self.offload
+        if self.speeds:
+            world.weigh_workers(self._steps)
         count = count_of(self.fragments)
         self._global = world.shared("global", on_host=host)
         self._sent = world.per_worker("sent", on_host=host) if self.delay else None
@@ -79,7 +104,7 @@ class LocalSGD(WorkerStrategy):
         self._only = [partial(self._entries, f) if self._plan else None for f in range(count)]
         suffixes = [f" {f + 1}/{count}" if count > 1 else "" for f in range(count)]
         self._outers = [world.optimizer(f"outer{suffix}", self.outer_optimizer, self._global) for suffix in suffixes]
-        mean = partial(world.mean, period=self.period, on_host=host, delayed=self.delay > 0)
+        mean = partial(world.mean, period=self.period, on_host=host, delayed=self.delay > 0, decay=self.error_decay)
         self._changes = [mean(f"change{suffixes[f]}", only=self._only[f], buffers=f == count - 1) for f in range(count)]
         world.rounds(self._changes, self._settle, self._take_round)
 

@@ -23,10 +23,21 @@ def top(tensor, fraction):
     return torch.cat(chunks).view(tensor.shape)
 
 
+def two_bits(tensor, fraction):
+    chunks = []
+    for chunk in tensor.reshape(-1).split(4096):
+        kept = chunk.abs().argsort(descending=True)[: math.ceil(fraction * len(chunk))]
+        chunks.append(torch.zeros_like(chunk))
+        for half in kept.split(math.ceil(len(kept) / 2)):
+            chunks[-1][half] = chunk[half].sign() * chunk[half].abs().mean().bfloat16().to(chunk.dtype)
+    return torch.cat(chunks).view(tensor.shape)
+
+
 PLAIN = {
     "int8": lambda tensor: integers(tensor, 127),
     "int4": lambda tensor: integers(tensor, 7),
     "top": lambda tensor: top(tensor, 0.3),
+    "two bits": lambda tensor: two_bits(tensor, 0.4),
     "signs": lambda tensor: 0.9 * tensor.sign() * tensor.abs().mean(),
 }
 

@@ -61,6 +61,7 @@ class PrivateFedAvg(dopt.PrivateFedAvg):
 
 
 _SERVER = partial(torch.optim.SGD, lr=1.0, momentum=0.5)
+_UNBALANCED = dopt.topologies.Graph([(0, 1), (1, 2), (2, 3), (3, 0), (0, 2)], directed=True)
 
 CASES = {
     "allreduce": Case(dopt.AllReduceSGD),
@@ -91,6 +92,10 @@ CASES = {
     "fedavg_median": Case(dopt.FedAvg, aggregator=dopt.Median()),
     "private": Case(PrivateFedAvg, clip=2.0, noise_multiplier=0.001, sampling_rate=0.99, seed=0, noise_seed=0),
     "replay": Case(dopt.ExperienceReplay, weight=0.1),
+    "speeds": Case(dopt.LocalSGD, period=3, delay=1, speeds=[1, 2, 3, 3]),
+    "sparse_loco": Case(dopt.SparseLoCo, period=2, compression=dopt.TopK(1 / 2, bits=2)),
+    "push_sum": Case(dopt.PushSumSGD, topology=_UNBALANCED, tolerance=0.0),
+    "fedbuff": Case(dopt.FedBuff, concurrency=3, buffer=3, speeds=[1, 1, 2, 5]),
     "own_gossip": Case(Choco, compression="bf16", tolerance=0.0),
     "own_rounds": Case(Restless, group_size=2),
     "own_federated": Case(Scaffold, workers_per_round=3),

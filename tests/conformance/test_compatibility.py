@@ -61,7 +61,7 @@ def test_a_feature_trains_or_is_refused_as_the_table_says(name, case):
         assert_refused(FEATURES[name], case())
         assert_trains(FEATURES[name], case(warmup_steps=0))
         return
-    if cell == "yes":
+    if cell == "yes" and not (name == "`IterableDataset`" and "speeds" in case.arguments):
         assert_trains(FEATURES[name], case())
         return
     assert_refused(FEATURES[name], case())

@@ -41,6 +41,10 @@ def weights(study):
         ("choco", dopt.ChocoSGD, 10),
         ("local_sgd", dopt.LocalSGD, 3),
         ("diloco", dopt.DiLoCo, 4),
+        ("sparse_loco", dopt.SparseLoCo, 8),
+        ("speeds", dopt.LocalSGD, 4),
+        ("push_sum", dopt.PushSumSGD, 3),
+        ("fedbuff", dopt.FedBuff, 20),
         ("elastic", dopt.ElasticAveraging, 5),
         ("parle", dopt.Parle, 3),
         ("fedavg", dopt.FedAvg, 15),
@@ -128,6 +132,22 @@ CASES = {
         spec("LocalSGD", workers=2, period=2, warmup_steps=1, delay=1, partition=spec("LabelShards", per_worker=1))
     ],
     "DiLoCo": [spec("DiLoCo", workers=2, period=2, outer_optimizer=SGD, partition="iid")],
+    "SparseLoCo": [
+        spec(
+            "SparseLoCo",
+            period=2,
+            decay=0.5,
+            outer_lr=0.5,
+            speeds=[1, 2],
+            compression=spec("TopK", fraction=0.1, bits=2),
+        ),
+        spec("TrafficMonitor", mbit=[1, 2], step_seconds=[2, 1]),
+    ],
+    "PushSumSGD": [
+        spec("PushSumSGD", topology=spec("Graph", graph=[[0, 1], [1, 2], [2, 0], [0, 2]], directed=True)),
+        spec("WorkerValidation", partition="iid"),
+    ],
+    "FedBuff": [spec("FedBuff", concurrency=2, buffer=3, speeds=[1, 2, 3], staleness_exponent=1)],
     "ElasticAveraging": [spec("ElasticAveraging", workers=2, period=2, moving_rate=0.5, partition="replicate")],
     "Parle": [
         spec("Parle", workers=2, period=2, gamma=0.1, rho=0.5, scoping=0.01, outer_lr=0.2, start_method="fork"),

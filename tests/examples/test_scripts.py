@@ -1,6 +1,7 @@
 """Every example, in a small form."""
 
 import json
+import math
 import os
 
 import compare
@@ -15,6 +16,7 @@ import search_lenet
 import timm
 import torch
 
+import lightning_dopt
 from benchmarks import accuracy, gem_traffic
 from tests.examples import files
 from tests.support.processes import on_processes
@@ -137,3 +139,25 @@ def test_the_traffic_benchmark_counts_a_model_a_step_for_allreduce_and_more_for_
     weights, steps = 784 * 100 + 100 + 100 * 100 + 100 + 100 * 10 + 10, 5 * 50 // 10
     assert sent["AllReduceSGD"] == [pytest.approx(4 * weights * steps, rel=0.25)]
     assert sent["AllReduceSGD"] < sent["GEM"]
+
+
+def test_a_second_site_goes_on_with_the_language_model_of_the_first():
+    def site(name):
+        flags = ["--steps", "8", "--period", "4", "--width", "16", "--checkpoints", name]
+        return language_model.main([*flags, "--sites", "shared", "--name", name])
+
+    assert site("paris") == site("tokyo") < math.log(256)
+    assert [list(each["sites"]) for each in lightning_dopt.read_rounds("shared")] == [["paris"]] * 5
+
+
+def test_federated_lora_trains_and_sends_only_the_adapters(tmp_path):
+    import federated_lora
+    from transformers import GPT2Config
+
+    GPT2Config(vocab_size=256, n_positions=32, n_embd=16, n_layer=1, n_head=2).save_pretrained(tmp_path / "tiny")
+    flags = ["--config", str(tmp_path / "tiny"), "--clients", "3", "--per-round", "3", "--rounds", "4", "--lr", "0.05"]
+    before, after, sent = federated_lora.main([*flags, "--personal", "--rank", "2"])
+    assert all(last < first for first, last in zip(before, after, strict=True))
+    assert sent == 4 * (2 * 16) * 4  # four rounds of one matrix A in float32
+    for record in torch.load("runs/federated_lora.ckpt")["lightning_dopt"]["worker_states"].values():
+        assert [name.split(".")[-3] for name in record["replica"]["weights"]] == ["lora_B"]

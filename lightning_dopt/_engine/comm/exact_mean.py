@@ -41,7 +41,7 @@ def _wide_sum(terms: Iterable[Tensor], like: Tensor) -> Tensor:
     return total
 
 
-def _finish(total: Tensor, count: int, out: Tensor) -> None:
+def _finish(total: Tensor, count: float, out: Tensor) -> None:
     total.div_(count)
     out.copy_(total[:, 0] if total.shape[1] == 1 else total[:, 0].add_(total[:, 1]))
 
@@ -50,10 +50,11 @@ def _bytes(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     return {rank: tensor.view(-1).view(torch.uint8) for rank, tensor in tensors.items() if tensor.numel()}
 
 
-def _mean_across(channel: Channel, ranks: Ranks, terms: Iterable[Tensor], count: int, out: Tensor) -> None:
-    """With one worker in each process, this sends the bytes of an all-reduce in the weights' own dtype."""
+def _mean_across(
+    channel: Channel, ranks: Ranks, terms: Iterable[Tensor], count: float, out: Tensor, as_they_are: bool
+) -> None:
+    """If each process has one term, those can travel ``as_they_are``, in the bytes of an all-reduce."""
     rank = channel.transport.rank
-    as_they_are = count == len(ranks)
     own = next(iter(terms)) if as_they_are else _wide_sum(terms, out)
     sends = dict(zip(ranks, own.tensor_split(len(ranks)), strict=True))
     mine = sends.pop(rank)
@@ -82,7 +83,11 @@ def _equal_everywhere(transport: Transport, layout: Layout, terms: Sequence[Term
 
 
 def mean_over_groups(
-    transport: Transport, layout: Layout, vectors: Sequence[Vector], origins: Sequence[Vector] = ()
+    transport: Transport,
+    layout: Layout,
+    vectors: Sequence[Vector],
+    origins: Sequence[Vector] = (),
+    shares: Sequence[float] | None = None,
 ) -> Vector:
     """The mean over all groups of ``vector − origin``, given flat ones for every local group.
 
@@ -93,7 +98,11 @@ def mean_over_groups(
     # Cut off from the others, a process makes do with what it holds.
     leads = [layout.leader_of(group) == layout.rank for group in layout.local_groups]
     counted = [row for row in range(len(vectors)) if leads[row] or transport.isolated]
-    count = len(counted) if transport.isolated else layout.groups
+    count: float = len(counted) if transport.isolated else layout.groups
+    own_shares = [] if shares is None else [shares[layout.local_groups[row]] for row in counted]
+    if shares is not None:
+        count = sum(own_shares if transport.isolated else shares)
+    as_they_are = shares is None and count == len(layout.leaders)
     for part, out in mean.parts.items():
         terms = [(each.parts[part], origins[row].parts[part] if origins else None) for row, each in enumerate(vectors)]
         equal = not transport.alone() and _equal_everywhere(transport, layout, terms)
@@ -105,10 +114,12 @@ def mean_over_groups(
         width = min(max(len(out) // 8, 2**14), 2**22) if out.is_cpu else chunk_width(out.device, len(out), copies=4)
         for chunk in chunks(len(out), width):
             values = (_values(terms[row], chunk).to(out.device) for row in counted)
+            if shares is not None:
+                values = (each.double() * share for each, share in zip(values, own_shares, strict=True))
             if equal:
                 out[chunk] = _values(terms[0], chunk)
             elif not transport.alone(layout.leaders):
-                _mean_across(channel, layout.leaders, values, count, out[chunk])
+                _mean_across(channel, layout.leaders, values, count, out[chunk], as_they_are)
             elif counted:
                 _finish(_wide_sum(values, out[chunk]), count, out[chunk])
         relay_result(transport, layout, [] if equal else [out])

@@ -47,10 +47,17 @@ class ModelSum(Protocol):
     def begin(self, places: Mapping[int, int]) -> None:
         """``places`` has the process of each worker that takes part, in ascending order of the workers."""
 
-    def add(self, terms: Sequence[Term], errors: Sequence[Vector] | None = None, compressed: bool = False) -> None:
+    def add(
+        self,
+        terms: Sequence[Term],
+        errors: Sequence[Vector] | None = None,
+        compressed: bool = False,
+        decay: float = 1.0,
+    ) -> None:
         """Take in terms of this process. With ``compressed``, a cast leaves them as they are.
 
-        Under a codec, ``errors`` has for each row what is still to be sent. The sum updates it, and must leave it as it
+        Under a codec, ``errors`` has for each row what is still to be sent. The sum multiplies that by ``decay``
+        and updates it. It must leave it as it
         was for a term that does not count.
         """
 

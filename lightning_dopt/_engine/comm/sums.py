@@ -14,7 +14,7 @@ from lightning_dopt._engine.comm.coded import CodedSum
 from lightning_dopt._engine.comm.link import Term, Total
 from lightning_dopt._engine.comm.transport import Ranks
 from lightning_dopt._flat import Schema, chunk_width, chunks, on_device, widened
-from lightning_dopt._stacks import floats_of, in_runs
+from lightning_dopt._stacks import floats_of, in_runs, together
 from lightning_dopt.vector import Vector
 
 
@@ -168,7 +168,16 @@ class ProcessSum:
                 senders[rank].append(worker)
             self._coded.begin(senders)
 
-    def add(self, terms: Sequence[Term], errors: Sequence[Vector] | None = None, compressed: bool = False) -> None:
+    def add(
+        self,
+        terms: Sequence[Term],
+        errors: Sequence[Vector] | None = None,
+        compressed: bool = False,
+        decay: float = 1.0,
+    ) -> None:
+        if errors is not None and decay != 1:
+            for [error] in together([errors[term.row] for term in terms]):
+                error.mul_(decay)
         for origin, run in groupby(terms, key=attrgetter("origin")):
             self._add_alike(list(run), origin, errors, compressed)
 

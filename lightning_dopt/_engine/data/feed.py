@@ -64,6 +64,7 @@ class Feed:
 
     Attributes:
         fills_rows: Whether such a worker gets a batch a second time, because the others' steps would wait for it.
+        has_rests: Whether the rule has workers sit steps out.
     """
 
     def __init__(self, loaders: Callable[[], Loaders], transport: Transport, allows_repeats: bool) -> None:
@@ -72,6 +73,7 @@ class Feed:
         self._allows_repeats = allows_repeats
         self._has_warned = False
         self.fills_rows = False
+        self.has_rests = False
 
     @property
     def sources(self) -> list[Source]:

@@ -1,4 +1,4 @@
-"""Validation loaders for one worker: the whole set, or a share with the label mix of its training shard."""
+"""One worker's validation loaders: the whole set, its own part, or a share with its training shard's label mix."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +8,11 @@ import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dopt._engine.data.plans import ShardPlan
+from lightning_dopt._engine.data.shards import shards_of
 from lightning_dopt._engine.data.sources import IndexedSource, Source, is_indexed, is_plain
 from lightning_dopt._labels import classes_of
 from lightning_dopt._seeds import Seeds, Stream
+from lightning_dopt.partitions import ByKey
 
 
 def _over(loader: DataLoader[Any], indices: Sequence[int]) -> DataLoader[Any]:
@@ -55,3 +57,30 @@ class Matcher:
         order = np.random.default_rng(self._seeds.of(Stream.PARTITION, 2)).permutation(len(pool))
         chosen = [order[classes[order] == name][: max(1, round(scale * count))] for name, count in wanted.items()]
         return _over(loader, pool[np.sort(np.concatenate(chosen))].tolist())
+
+
+class Parts:
+    """Each worker's own part of every validation loader. ``training`` is the partition that it trains under."""
+
+    def __init__(self, partition: Any, training: Any, loaders: Sequence[Any], workers: int, seed: int) -> None:
+        if not all(is_indexed(loader) and loader.batch_size and _takes_all(loader) for loader in loaders):
+            raise ValueError(
+                "`partition` splits the validation set by its indices. That needs DataLoaders with a `batch_size` and"
+                " no sampler, over map-style data sets."
+            )
+        self._shards: dict[DataLoader[Any], Sequence[Any]] = {}
+        for loader in loaders:
+            if isinstance(partition, ByKey) and isinstance(training, ByKey):
+                self._shards[loader] = partition._split_like(training, loader.dataset)
+            else:
+                self._shards[loader] = shards_of(partition, loader.dataset, workers, seed)
+
+    def has_samples(self, worker: int) -> bool:
+        return any(len(shards[worker]) for shards in self._shards.values())
+
+    def share(self, loader: DataLoader[Any], worker: int) -> DataLoader[Any]:
+        return _over(loader, list(map(int, self._shards[loader][worker])))
+
+
+def _takes_all(loader: DataLoader[Any]) -> bool:
+    return is_plain(loader.sampler) or isinstance(loader.sampler, range)

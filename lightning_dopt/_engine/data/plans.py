@@ -2,8 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, cycle, islice
 from typing import Any
 
@@ -35,6 +37,16 @@ class Batching:
 
     def batches_in(self, samples: float) -> int:
         return (math.floor if self.drop_last else math.ceil)(samples / self.size)
+
+    def size_of(self, position: int, samples: int) -> int:
+        """That of a batch in passes over so many ``samples``."""
+        return min(self.size, samples - position % self.batches_in(samples) * self.size)
+
+    def samples_before(self, position: Any, sizes: Any) -> Any:
+        """Those of the first batches of passes over shards of these sizes. It takes arrays."""
+        batches = sizes // self.size if self.drop_last else -(-sizes // self.size)
+        passes, rest = divmod(position, batches)
+        return passes * np.minimum(sizes, batches * self.size) + rest * self.size
 
     def check(self, sizes: Iterable[int]) -> None:
         for worker, size in enumerate(sizes):
@@ -164,6 +176,10 @@ class Plan(ABC):
     def rows(self, epoch: int, start: int, done: int) -> Iterator[Row]:
         """The steps of ``epoch`` from ``start`` on, ``done`` steps into the fit. It may go on past the epoch's end."""
 
+    def samples_in(self, workers: Any, first: Any, count: Any) -> int | None:
+        """Those of ``count`` batches of each of these workers, of any process, after its ``first``. None is unknown."""
+        return None
+
     def rebatch(self, batching: Batching) -> None:
         """Go on with another batch size, and the steps that it gives."""
         raise RuntimeError("The loader's batch size has changed, and this rule needs its batches to stay as they are.")
@@ -197,6 +213,11 @@ class RankPlan(Plan):
         self.steps = batching.batches_in(self.sizes[0])
         self.stride = batching.size * self._layout.workers
         self._batching = batching
+
+    @override
+    def samples_in(self, workers: Any, first: Any, count: Any) -> int:
+        before = partial(self._batching.samples_before, sizes=self.sizes[0])
+        return int((before(first + count) - before(first)).sum())
 
     def _each_after(self, taken: int) -> int:
         return math.ceil(max(0, self._size - taken) / self._layout.workers)
@@ -236,6 +257,8 @@ class ShardPlan(Plan):
     ) -> None:
         self.shards = shards
         self.sizes = [len(shard) for shard in shards]
+        self._size_array = np.array(self.sizes)
+        self._equal_sizes = Counter(self.sizes).items()
         self.rebatch(batching)
         self._workers = workers
         self._seed = seed
@@ -247,6 +270,15 @@ class ShardPlan(Plan):
         batching.check(self.sizes)
         self.steps = batching.batches_in(sum(self.sizes) / len(self.shards))
         self._batching = batching
+
+    @override
+    def samples_in(self, workers: Any, first: Any, count: Any) -> int:
+        before = partial(self._batching.samples_before, sizes=self._size_array[workers])
+        return int((before(first + count) - before(first)).sum())
+
+    def samples_at(self, position: int) -> int:
+        """Those of that batch of all workers."""
+        return sum(n * self._batching.size_of(position, size) for size, n in self._equal_sizes)
 
     def batches_of(self, worker: int) -> int:
         return self._batching.batches_in(self.sizes[worker])

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from torch import Tensor
 from typing_extensions import Self, override
 
@@ -51,7 +52,8 @@ class Collective(Handle, Generic[Result]):
     def add(self, worker: Worker, vector: Vector, origin: Vector | None = None, share: float | None = None) -> None:
         """Put in one worker's ``vector − origin``. The vector may be changed or reused afterwards.
 
-        ``share`` is its weight in a mean. The shares of all workers should sum to one, and are equal by default.
+        ``share`` is its weight in a mean. The shares of all workers should sum to one, and are equal unless
+        ``world.weigh_workers`` has set them.
         """
         self._require_idle()
         self._add([worker], [vector], origin, None if share is None else [share])
@@ -77,22 +79,21 @@ class Collective(Handle, Generic[Result]):
     ) -> None:
         self._check_entries(vectors)
         self._begin_once()
-        for worker in workers:
-            if worker.index in self._added:
+        numbers = self._participants.numbers(workers)
+        for worker, number in zip(workers, numbers, strict=True):
+            if number in self._added:
                 raise ValueError(f"Worker {worker.index} is in the exchange {self._channel.name!r} already.")
-            self._added.add(worker.index)
+            self._added.add(number)
         self._kind = "change" if origin is not None else self._rows.kind_of(vectors[-1])
         weights, buffers = self._schemas
-        shares = [1 / len(self._participants.places)] * len(workers) if shares is None else list(map(float, shares))
+        shares = self._participants.shares(workers) if shares is None else list(map(float, shares))
         with self._channel.starting():
             origin = None if origin is None else in_layout(origin, weights)
             terms = []
-            for worker, vector, share in zip(workers, vectors, shares, strict=True):
+            for worker, number, vector, share in zip(workers, numbers, vectors, shares, strict=True):
                 if self._participants.sends(worker):
                     flat = in_layout(vector, weights)
-                    terms.append(
-                        Term(worker.index, worker._row, flat, origin, in_layout(worker.buffers, buffers), share)
-                    )
+                    terms.append(Term(number, worker._row, flat, origin, in_layout(worker.buffers, buffers), share))
                     if flat is not vector and not is_row(flat):  # a copy, and those of all must not exist at once
                         self._include(self._participants.admit(terms))
                         terms = []
@@ -120,6 +121,11 @@ class Collective(Handle, Generic[Result]):
         self._arrived = False
         self._mark_started()
         return self
+
+    @override
+    def _charge(self, edges: np.ndarray | None = None) -> None:
+        if not self._participants.pay_for(self._channel, *self._schemas):
+            super()._charge()
 
     def peek(self) -> Result:
         """Wait for the result and return it, but leave the exchange in flight and the buffers as they are."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.group import relay
 from lightning_dopt._engine.comm.link import Link
@@ -119,11 +121,13 @@ class Handle(ABC):
         self._errors = None
 
     def _mark_started(self) -> None:
-        layout = self._rows.layout
-        cost = self._cost().relayed(self._rows.weights.whole.nbytes, layout.groups, layout.group_size)
-        self._ledger.start(self._channel.name, cost)
+        self._charge()
         self._has_started = True
         self.in_flight = True
+
+    def _charge(self, edges: np.ndarray | None = None) -> None:
+        rows = self._rows
+        self._ledger.start(self._channel.name, self._cost(), rows.layout, rows.weights.whole.nbytes, edges)
 
     def _mark_finished(self) -> None:
         self._ledger.finish(self._channel.name)

@@ -78,7 +78,7 @@ class Mean(Collective[Vector]):
     @override
     def _include(self, terms: Sequence[Term]) -> None:
         assert self._sum is not None
-        self._sum.add(terms, self._errors)
+        self._sum.add(terms, self._errors, decay=self._channel.decay)
         self._shares |= {term.worker: term.share for term in terms}
         if self._sent_buffers:
             copies = [self._sent_buffers[term.row] for term in terms]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from typing_extensions import Self, override
 
 from lightning_dopt._engine.comm.group import relay
@@ -39,22 +40,33 @@ class Neighbours(Handle):
         self._position = position
         self._before_update = before_update
         self._number = 0
+        self._masses: list[float] | None = None
         self._free()
 
-    def start(self, vectors: Sequence[Vector], number: int | None = None) -> Self:
+    def start(
+        self, vectors: Sequence[Vector], number: int | None = None, masses: Sequence[float] | None = None
+    ) -> Self:
         """Send one vector for each of ``world.workers``. The vectors may be changed afterwards.
 
-        A graph that changes with time advances once in each period, unless ``number`` picks its exchange.
+        A graph that changes with time advances once in each period, unless ``number`` picks its exchange. One that is
+        not balanced needs the ``masses`` w of all workers. With its matrix P, W_kj is then P_kj w_j / Σ_i P_ki w_i.
         """
+        if masses is None and not self._router.topology.is_balanced:
+            raise ValueError(f"{self._router.topology!r} is not balanced, so its exchange needs the workers' `masses`.")
         self._before_sending(self._channel.name)
         self._require_idle()
         self._check_count(vectors)
         self._check_entries(vectors)
         self._number = self._position.step // self._period if number is None else number
+        self._masses = None if masses is None else list(masses)
         with self._channel.starting():
             self._send(self._led(vectors, [replica.buffers for replica in self._rows.replicas]))
         self._mark_started()
         return self
+
+    def spread(self, masses: Sequence[float]) -> np.ndarray:
+        """P times ``masses``, for the graph of the latest exchange. Nothing is sent."""
+        return self._router.shares(self._rows.layout.groups, self._number) @ np.asarray(masses)
 
     def add_to(self, vectors: Sequence[Vector], alpha: float = 1.0) -> None:
         """Finish the exchange: add ``alpha`` times its Σ_j W_kj (v_j − v_k) to one vector for each worker."""
@@ -121,12 +133,13 @@ class Neighbours(Handle):
         for group, (vector, own) in self._led(stores, buffers).items():
             self._copy_sent(group, vector, own)
             self._wire.into(vector, stores[group - self._rows.replicas[0].index])
-        return {"number": self._number}
+        return {"number": self._number, "masses": self._masses}
 
     @override
     def _restore_in_flight(self, facts: dict[str, Any]) -> None:
         """It is sent again, since the workers may now be on other processes."""
         self._number = self._position.step // self._period if facts["number"] is None else facts["number"]
+        self._masses = facts.get("masses")
         self._send(self._led(*self._declare_stores(facts)), again=True)
 
     @override

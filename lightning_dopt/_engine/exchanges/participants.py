@@ -1,11 +1,13 @@
 """Who takes part in a mean or a gather, and with which entries."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.link import Term
 from lightning_dopt._engine.workers.rows import Rows
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._engine.workers.stores import Kind
+from lightning_dopt._flat import Schema
 
 
 class Participants:
@@ -31,6 +33,20 @@ class Participants:
     def places(self) -> Mapping[int, int]:
         """The process of each worker that takes part now, in ascending order of the workers."""
         return self._rows.layout.places
+
+    def numbers(self, workers: Sequence[Worker]) -> list[int]:
+        """Their keys in ``places``."""
+        return [worker.index for worker in workers]
+
+    def shares(self, workers: Sequence[Worker]) -> list[float]:
+        """Their weights in a mean, where the rule gives none."""
+        if (shares := self._rows.shares) is None:
+            return [1 / len(self.places)] * len(workers)
+        return [shares[worker.index] for worker in workers]
+
+    def pay_for(self, channel: Channel, weights: Schema, buffers: Schema) -> bool:
+        """False if they exchange among themselves, which costs what the exchange says."""
+        return False
 
     def sends(self, worker: Worker) -> bool:
         """Whether this process sends the worker's term."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 from torch import Tensor
 from typing_extensions import override
 
@@ -100,7 +101,7 @@ class PointToPoint(Neighbours):
     @override
     def _send(self, models: Models, again: bool = False) -> None:
         self._forget_exchange()
-        routes = self._routes = self._router.routes(self._rows.layout, self._number)
+        routes = self._routes = self._router.routes(self._rows.layout, self._number, self._masses)
         if self._rows.layout.groups == 1:
             return
         if again and self._channel.codec is not None:
@@ -203,7 +204,11 @@ class PointToPoint(Neighbours):
 
     @override
     def _cost(self) -> Cost:
-        return Cost(self._routes.edges * self._whole_bytes, self._routes.degree * self._whole_bytes, 1)
+        return Cost(self._routes.edges.shape[1] * self._whole_bytes, self._routes.degree * self._whole_bytes, 1)
+
+    @override
+    def _charge(self, edges: np.ndarray | None = None) -> None:
+        super()._charge(self._routes.edges)
 
     @override
     def _describe_traffic(self) -> str:

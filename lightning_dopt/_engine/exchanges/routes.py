@@ -20,16 +20,17 @@ class Routes:
     sends: dict[int, list[int]]
     """For each peer process, the groups that go to it."""
     receives: dict[int, list[int]]
-    edges: int
+    edges: np.ndarray
+    """Of the whole graph: a row of takers, and one of givers."""
     degree: int
-    """Of the whole graph: the most edges that leave one group, or that reach one."""
+    """The most edges that leave one group, or that reach one."""
     patterns: list[Pattern] | None = None
     """``takes`` as tensors, once they have been needed."""
 
     @classmethod
-    def of(cls, matrix: sparse.csr_array, layout: Layout, labels: np.ndarray | None = None) -> "Routes":
+    def of(cls, matrix: sparse.csr_array, layout: Layout) -> "Routes":
         edges = matrix.tocoo()
-        takers, givers = (edges.row, edges.col) if labels is None else (labels[edges.row], labels[edges.col])
+        takers, givers = edges.row, edges.col
         takes: dict[int, tuple[list[int], list[float]]] = {}
         sends: dict[int, set[int]] = {}
         receives: dict[int, set[int]] = {}
@@ -49,7 +50,7 @@ class Routes:
         outgoing, incoming = ({peer: sorted(groups) for peer, groups in side.items()} for side in (sends, receives))
         used = (takers != givers) & (edges.data != 0)
         degree = max(np.bincount(ends[used], minlength=1).max() for ends in (takers, givers))
-        return cls(takes, outgoing, incoming, int(used.sum()), int(degree))
+        return cls(takes, outgoing, incoming, np.array([takers[used], givers[used]]), int(degree))
 
 
 class Router:
@@ -60,16 +61,37 @@ class Router:
         self.permute = permute
         self._seeds = seeds
         self._cycles: dict[int, int | None] = {}
-        self._known: dict[tuple[Layout, int], Routes] = {}
+        self._matrices: dict[tuple[int, int | None], sparse.csr_array] = {}
+        self._known: dict[tuple[Layout, int | None], tuple[list[float] | None, Routes]] = {}
 
-    def routes(self, layout: Layout, exchange: int) -> Routes:
-        if layout.groups not in self._cycles:
-            self._cycles[layout.groups] = self.topology._known_cycle(layout.groups)
-        cycle = self._cycles[layout.groups]
-        if self.permute or cycle is None:
-            random = np.random.default_rng(self._seeds.of(Stream.PERMUTATION, exchange))
-            labels = random.permutation(layout.groups) if self.permute else None
-            return Routes.of(self.topology._sparse(layout.groups, exchange), layout, labels)
-        if (layout, exchange % cycle) not in self._known:
-            self._known[layout, exchange % cycle] = Routes.of(self.topology._sparse(layout.groups, exchange), layout)
-        return self._known[layout, exchange % cycle]
+    def _place_in_cycle(self, groups: int, exchange: int) -> int | None:
+        if groups not in self._cycles:
+            self._cycles[groups] = self.topology._known_cycle(groups)
+        cycle = self._cycles[groups]
+        return None if cycle is None else exchange % cycle
+
+    def shares(self, groups: int, exchange: int) -> sparse.csr_array:
+        """The topology's matrix, under that exchange's labels."""
+        place = self._place_in_cycle(groups, exchange)
+        if place is None or (groups, place) not in self._matrices:
+            self._matrices[groups, place] = self.topology._sparse(groups, exchange)
+        matrix = self._matrices[groups, place]
+        if not self.permute:
+            return matrix
+        edges = matrix.tocoo()
+        labels = np.random.default_rng(self._seeds.of(Stream.PERMUTATION, exchange)).permutation(groups)
+        return sparse.csr_array((edges.data, (labels[edges.row], labels[edges.col])), shape=matrix.shape)
+
+    def routes(self, layout: Layout, exchange: int, masses: list[float] | None = None) -> Routes:
+        """With ``masses``, each share is weighed by its giver's, and those that a group takes sum to one."""
+        place = None if self.permute else self._place_in_cycle(layout.groups, exchange)
+        known = self._known.get((layout, place))
+        if place is not None and known is not None and known[0] == masses:
+            return known[1]
+        matrix = self.shares(layout.groups, exchange)
+        if masses is not None:
+            weighed = matrix.multiply(np.array(masses))
+            matrix = weighed.multiply(1 / weighed.sum(axis=1)[:, None])
+        routes = Routes.of(matrix, layout)
+        self._known[layout, place] = masses, routes
+        return routes

@@ -1,6 +1,6 @@
 """A round's clients as the participants of a mean or a gather."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 import torch
@@ -12,11 +12,13 @@ from lightning_dopt._engine.comm.link import Term
 from lightning_dopt._engine.comm.sums import weighted_change
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.exchanges.participants import Participants
+from lightning_dopt._engine.federated.costs import bytes_in
 from lightning_dopt._engine.federated.server import Server
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._engine.workers.workers import Workers
+from lightning_dopt._flat import Schema
 from lightning_dopt._plain import on_host
 from lightning_dopt._stacks import are_finite, floats_of, in_layout
 from lightning_dopt.vector import Vector
@@ -96,7 +98,22 @@ class Cohort(Participants):
     @property
     @override
     def places(self) -> Mapping[int, int]:
-        return self._server.places
+        return self._server.terms
+
+    @override
+    def numbers(self, workers: Sequence[Worker]) -> list[int]:
+        return [self._server.term_of(worker.index, self._server.turn) for worker in workers]
+
+    @override
+    def pay_for(self, channel: Channel, weights: Schema, buffers: Schema) -> bool:
+        """A client downloads the model, and in full the server's state for each further exchange of the round."""
+        bill = self._server.bill
+        bill.up += channel.message_bytes(weights) if channel.codec else bytes_in(weights, channel.cast)
+        bill.up += bytes_in(buffers)
+        if weights.entries:
+            bill.down += bytes_in(weights) if bill.has_model else self._server.model_bytes()
+            bill.has_model = True
+        return True
 
     @override
     def sends(self, worker: Worker) -> bool:
@@ -142,7 +159,7 @@ class Cohort(Participants):
     @override
     def end(self) -> int:
         if self._unaveraged is None:
-            return len(self._server.places)
+            return len(self._server.terms)
         return self._unaveraged.apply(self._transport, self._server.buffers)
 
     @override

@@ -27,6 +27,13 @@ class Round:
     number: int
     clients_at_once: int = 1
     """The clients that a process trains side by side."""
+    turn: int = 0
+    """The cohorts that train before this one in the same round."""
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """For its random streams."""
+        return (self.number, self.turn) if self.turn else (self.number,)
 
     def client_groups(self, rank: int) -> list[dict[int, int]]:
         """The clients that train together in that process, with their batches. In each, the longest job is first."""
@@ -70,7 +77,7 @@ class RoundSource(IndexedSource):
 
         super().__init__(loader, context, shard_plan(loader, shards, context, reorder=partition == "replicate"))
         self.steps = 1
-        self.server_steps = 0
+        self.server_steps = self.server_samples = 0
         self._server_plan = None
         if server_data is not None:
             if loader.drop_last and len(withheld(loader.dataset)) < loader.batch_size:
@@ -79,6 +86,7 @@ class RoundSource(IndexedSource):
                 )
             self._server_plan = shard_plan(loader, lambda dataset: [withheld(dataset)], context)
             self.server_steps = self._server_plan.batches_of(0)
+            self.server_samples = self._server_plan.samples_in([0], 0, self.server_steps)
 
     def _indices(self, plan: Round) -> Iterator[tuple[int, dict[int, list[int]]]]:
         """For each batch of each group: its number, and the samples of the clients that take it."""
@@ -87,7 +95,7 @@ class RoundSource(IndexedSource):
             {k: islice(self.plan.batches(k, plan.starts.get(k, 0)), steps) for k, steps in group.items()}
             for group in plan.client_groups(layout.rank)
         ]
-        if self._server_plan is not None and layout.rank == 0:
+        if self._server_plan is not None and layout.rank == 0 and not plan.turn:
             batches = self._server_plan.batches(0, plan.number * self.server_steps)
             groups.insert(0, {layout.workers: islice(batches, self.server_steps)})
         for jobs in groups:
@@ -100,7 +108,7 @@ class RoundSource(IndexedSource):
             return (tensors.row(list(row.values())) for _, row in self._indices(plan))
         ahead, behind = tee(self._indices(plan))
         batches = self.fetcher.fetch(
-            Ticket(derive(self.context.seed, Stream.FETCH, plan.number, worker, index), batch)
+            Ticket(derive(self.context.seed, Stream.FETCH, *plan.key, worker, index), batch)
             for index, row in ahead
             for worker, batch in row.items()
         )

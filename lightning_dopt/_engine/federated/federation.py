@@ -1,11 +1,14 @@
 """Federated rounds: a cohort's clients, one after another, through the module's own step."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, groupby, islice
 from operator import attrgetter
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -14,16 +17,18 @@ from torchmetrics.utilities.data import dim_zero_cat
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.plans import Row
+from lightning_dopt._engine.exchanges.clocks import Clock, Hosts
 from lightning_dopt._engine.exchanges.participants import Participants
 from lightning_dopt._engine.exchanges.scope import Tensors
 from lightning_dopt._engine.federated import isolation
 from lightning_dopt._engine.federated.cohort import Cohort, Unaveraged
+from lightning_dopt._engine.federated.costs import Bill, RoundClock
 from lightning_dopt._engine.federated.data import Round, RoundSource, spread
 from lightning_dopt._engine.federated.health import ServerHealth
 from lightning_dopt._engine.federated.roster import ClientRoster
 from lightning_dopt._engine.federated.rule import FederatedRule
 from lightning_dopt._engine.federated.server import Server
-from lightning_dopt._engine.federated.store import ClientStore, Outcome, Report, reports_of
+from lightning_dopt._engine.federated.store import ClientStore, Outcome, Report, Start, reports_of
 from lightning_dopt._engine.module.sandbox import keeping_metrics
 from lightning_dopt._engine.step import Passes
 from lightning_dopt._engine.training import Parts, started_in_a_turn
@@ -105,27 +110,40 @@ class Federation:
             isolation.refuse_overlap(source.loader.dataset, source.plan.shards)
         self.source = source
         source.follow_loader()
-        self._round = self._plan(self._position.batches)
-        self._position.is_idle = not (self._round.steps or source.server_steps or self.server.isolates_clients)
-        batches = self.source.batches_of(self._round)
+        self._rounds = self._plan(self._position.batches)
+        self._round = self._rounds[0]
+        self._position.is_idle = not (self.server.places or source.server_steps or self.server.isolates_clients)
+        batches = chain.from_iterable(map(source.batches_of, self._rounds))
         first = list(islice(batches, 1))
         self._batches = chain(first, batches)
         yield (first[0][:1] if first else [None]), True
 
-    def _plan(self, number: int) -> Round:
-        cohort = self._rule.choose_cohort(number)
+    def _checked(self, cohort: Mapping[int, int]) -> dict[int, int]:
         if not isinstance(cohort, Mapping) or not all(0 <= k < self.size and n >= 1 for k, n in cohort.items()):
             raise ValueError(
                 f"`choose_cohort` must return a dict from clients, numbered from 0 to {self.size - 1}, to their"
                 f" numbers of batches, which are at least 1. It returned {str(cohort)[:80]}."
             )
-        steps = {int(client): int(cohort[client]) for client in sorted(cohort)}
-        if limit := self._feed.loaders().batch_limit:
-            steps = {client: min(count, limit) for client, count in steps.items()}
-        self.server.places = dict(sorted(spread(steps, self._store.homes, self._transport.size).items()))
-        return Round(steps, self.server.places, self._starts(steps, number), number, len(self._workers.rows.members))
+        limit = self._feed.loaders().batch_limit
+        return {int(client): int(min(cohort[client], limit or cohort[client])) for client in sorted(cohort)}
 
-    def _starts(self, steps: dict[int, int], number: int) -> Mapping[int, int]:
+    def _plan(self, number: int) -> list[Round]:
+        """One for each cohort that trains in it. A client that is in several stays in one process."""
+        chosen: Any = self._rule.choose_cohort(number)
+        cohorts = list(map(self._checked, chosen if isinstance(chosen, list) and chosen else [chosen]))
+        loads = sum(map(Counter, cohorts), Counter[int]())
+        server = self.server
+        places = server.places = dict(sorted(spread(loads, self._store.homes, self._transport.size).items()))
+        server.terms = {server.term_of(k, turn): places[k] for turn, cohort in enumerate(cohorts) for k in cohort}
+        taken = self._starts(loads, number)
+        starts = Counter({client: taken.get(client, 0) for client in loads})
+        rounds = []
+        for turn, steps in enumerate(cohorts):
+            rounds.append(Round(steps, places, dict(starts), number, len(self._workers.rows.members), turn))
+            starts.update(steps)
+        return rounds
+
+    def _starts(self, steps: Mapping[int, int], number: int) -> Mapping[int, int]:
         if self._feed.loaders().repeats:
             return {}
         if self.server.isolates_clients:  # as if each had been in every round
@@ -143,15 +161,24 @@ class Federation:
         self._due = ["server", "clients"] if self.source.server_steps else ["clients"]
         self._workers.keeps_structure = True  # a process may have no client to notice a change with
         self._store.catch_up()
+        self.server.bill = Bill()
         with isolation.refusing_extra_state(self._module.root) if self.server.isolates_clients else nullcontext():
             try:
                 yield
                 self._require_next(None)
                 self._warn_of_dropped_clients()
+                self._pay(self.server.bill)
             finally:
                 self._workers.keeps_structure = False
                 self._rule_has_client = False
                 self._store.load_server()
+
+    def _pay(self, bill: Bill) -> None:
+        if not bill.has_model:
+            bill.down += self.server.model_bytes()
+        self._ledger.spend_on_trips(bill.down, bill.up, len(self.server.terms))
+        self._ledger.waits_are_known = bill.order is None
+        self._ledger.tell("run_round", bill)
 
     def after_update(self) -> None:
         """The clients have been checked one by one."""
@@ -179,9 +206,9 @@ class Federation:
 
     # Training
 
-    def _train(self, steps: dict[int, int]) -> Outcome:
+    def _train(self, steps: dict[int, int], start: Start | None = None) -> Outcome:
         """Clients side by side, the longest job first."""
-        self._store.load(list(steps))
+        self._store.load(list(steps), start)
         slots = self._store.loaded
         losses: dict[int, list[Tensor]] = {client: [] for client in steps}
         stopped: set[int] = set()
@@ -189,7 +216,7 @@ class Federation:
             row = next(self._batches)
             busy = [slot for slot in slots if index < steps[slot.index]]
             turns = [
-                Turn(slot, batch, index, key=(self._round.number, slot.index, index))
+                Turn(slot, batch, index, key=(*self._round.key, slot.index, index))
                 for slot, batch in zip(busy, row, strict=True)
                 if slot.index not in stopped
             ]
@@ -201,10 +228,10 @@ class Federation:
         self._module.capture()
         return Outcome(slots, losses, self._module.device)
 
-    def _train_isolated(self, steps: dict[int, int]) -> Outcome:
+    def _train_isolated(self, steps: dict[int, int], start: Start | None) -> Outcome:
         """What clients leave in their attributes is dropped when they are saved."""
         with keeping_metrics(self._module) as updated, self._loop.without_loggers():
-            outcome = self._train(steps)
+            outcome = self._train(steps, start)
         lists = [key[1] for slot in self._store.loaded for key, own in slot.attributes.items() if type(own) is list]
         self._turns.dropped.update(updated, lists)
         return outcome
@@ -236,6 +263,8 @@ class Federation:
         steps = {server.worker.index: self.source.server_steps}
         unaveraged = Unaveraged(self._module, self._module.parameters)
         self._count_compute(steps, dict.fromkeys(steps, 0))
+        server.bill.server_steps = self.source.server_steps / self._loop.accumulation()
+        self._ledger.samples += self.source.server_samples
         if self._transport.rank == 0:
             self._train(steps)
             [trained] = self._store.loaded
@@ -247,24 +276,41 @@ class Federation:
         self._transport.broadcast([*server.weights.tensors, *server.buffers.tensors])
         unaveraged.apply(self._transport, server.buffers)
 
-    def train_clients(self) -> Iterator[Worker]:
-        for slots in self._trained_slots():
+    def train_clients(self, start: Start | None) -> Iterator[Worker]:
+        for slots in self._trained_slots(start):
             for slot in sorted(slots, key=attrgetter("index")):
                 self._module.activate(slot)
                 yield slot.replica.worker
 
     def train_groups(self) -> Iterator[list[Worker]]:
-        return map(lambda slots: [slot.replica.worker for slot in slots], self._trained_slots())  # noqa: C417
+        return map(lambda slots: [slot.replica.worker for slot in slots], self._trained_slots(None))  # noqa: C417
 
-    def _trained_slots(self) -> Iterator[list[WorkerState]]:
+    def _trained_slots(self, start: Start | None) -> Iterator[list[WorkerState]]:
         self._require_next("clients")
+        outcomes: list[Outcome] = []
+        for plan in self._rounds:
+            self._round = plan
+            self.server.turn = plan.turn
+            self._count_work(plan)
+            yield from self._train_cohort(start, outcomes)
+        self._store.loaded = []
+        self._share_reports(reports_of(outcomes))
+        self._fill_in_for_idle_processes()
+
+    def _count_work(self, plan: Round) -> None:
+        self._count_compute(plan.steps, plan.places)
+        every = self._loop.accumulation()
+        self.server.bill.steps |= {client: count / every for client, count in plan.steps.items()}
+        if table := [(client, plan.starts[client], count) for client, count in plan.steps.items()]:
+            self._ledger.samples += self.source.plan.samples_in(*np.array(table).T)
+
+    def _train_cohort(self, start: Start | None, outcomes: list[Outcome]) -> Iterator[list[WorkerState]]:
         server = self.server
         nested = self._module.nested
         personal = server.personal_names() if server.personal else set()
-        self._count_compute(self._round.steps, self._round.places)
-        outcomes = []
+        train = self._train_isolated if server.isolates_clients else self._train
         for steps in self._round.client_groups(self._transport.rank):
-            outcomes.append(outcome := self._train_isolated(steps) if server.isolates_clients else self._train(steps))
+            outcomes.append(outcome := train(steps, start))
             self._rule_has_client = True
             yield self._store.loaded
             self._rule_has_client = False
@@ -274,9 +320,6 @@ class Federation:
                 if has_record or (nested.needs_showing and nested.has_items_of(slot.index)):
                     outcome.remembering.add(slot.index)
                 self._refuse_own_scheduler(slot)
-        self._store.loaded = []
-        self._share_reports(reports_of(outcomes))
-        self._fill_in_for_idle_processes()
 
     def _refuse_own_scheduler(self, slot: WorkerState) -> None:
         settings = slot.replica.settings
@@ -304,7 +347,7 @@ class Federation:
         if self.server.isolates_clients:
             return
         store.first_scale = min((each.scale for each in reports.values() if each.scale), default=store.first_scale)
-        for client, steps in self._round.steps.items():
+        for client, steps in chain.from_iterable(each.steps.items() for each in self._rounds):
             store.batches_taken[client] = store.batches_taken.get(client, 0) + steps
 
     def _fill_in_for_idle_processes(self) -> None:
@@ -322,6 +365,12 @@ class Federation:
             raise started_in_a_turn(name)
 
     before_sending = require_all
+
+    def charge_sum(self, size: int) -> None:
+        self.server.bill.up += size
+
+    def clock(self, hosts: Hosts, seconds: float) -> Clock | None:
+        return RoundClock(hosts, self.size, seconds)
 
     def participants(self, names: Callable[[], set[str]], buffers: bool, shown: bool) -> Participants:
         holds = shown and self._scopes.are_read

@@ -23,9 +23,10 @@ class FederatedRule(Rule):
         """The clients to make room for, if they train at once. With None, a process takes 16 at a time."""
         return self.workers_per_round
 
-    def choose_cohort(self, round: int) -> Mapping[int, int]:
+    def choose_cohort(self, round: int) -> Mapping[int, int] | list[Mapping[int, int]]:
         """The clients of a round, counted from 0, each with its number of batches. Writing it makes a rule federated.
 
-        It must give the same answer on all processes.
+        It must give the same answer on all processes. A list is several cohorts that train one after another, so a
+        client can train more than once.
         """
         raise NotImplementedError

@@ -21,6 +21,9 @@ from lightning_dopt._plain import on_host
 from lightning_dopt._stacks import are_finite, together
 from lightning_dopt.vector import Vector
 
+Start = Callable[[int], tuple[Vector, Vector]]
+"""Gives the weights and buffers that a client begins with."""
+
 
 def entries_in(record: Record) -> list[dict[str, Tensor]]:
     """The dicts with a client's own entries of the model."""
@@ -120,14 +123,18 @@ class ClientStore:
                     values = record.get(field) or record["replica"].get(field, {})
                     values.pop(key, None)
 
-    def load(self, clients: list[int]) -> None:
-        """Give each a slot. A client starts as the server, but for what it remembers."""
+    def load(self, clients: list[int], start: Start | None) -> None:
+        """Give each a slot. A client begins as the server or at its ``start``, but for what it remembers."""
         self.loaded = self._rows.members[: len(clients)]
         self._reset(self.loaded)
         for slot, client in zip(self.loaded, clients, strict=True):
             replica = slot.replica
             slot.index = client
             replica.worker = Worker(client, replica.weights, slot.buffers, row=replica.row)
+            if start is not None:
+                weights, buffers = start(client)
+                replica.weights.copy_(weights)
+                slot.buffers.copy_(buffers)
             if client in self.records:
                 codec = Records(self._rows, self._module)
                 codec.into_worker(slot, self.records[client])

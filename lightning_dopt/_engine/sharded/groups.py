@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from typing_extensions import override
 
 from lightning_dopt._engine.comm.agreement import Rendezvous
 from lightning_dopt._engine.comm.transport import Ranks
-from lightning_dopt._engine.exchanges.ledger import cost_of_sum
 from lightning_dopt._engine.groups import Groups
 from lightning_dopt._engine.module.optimizers import loss_scale
 from lightning_dopt._engine.module.sandbox import without_side_effects
@@ -155,11 +153,8 @@ class ShardedGroups(Groups):
             torch._foreach_div_(gradients, len(ranks))
 
     def _count(self) -> None:
-        layout = self._rows.layout
-        whole = self._rows.weights.whole
-        cost = cost_of_sum(self._channel, whole, whole.only(()), layout.group_size)
-        self._ledger.spend(replace(cost, total=cost.total * layout.groups), 2 / 3 / self._loop.accumulation())
-        self._scopes.count += layout.groups == 1
+        self.charge()
+        self._scopes.count += self._rows.layout.groups == 1
 
     @override
     def take_saved_gradients(self) -> None:

@@ -125,12 +125,20 @@ class RecutSum:
     def begin(self, places: Mapping[int, int]) -> None:
         self._inner.begin(places)
 
-    def add(self, terms: Sequence[Term], errors: Sequence[Vector] | None = None, compressed: bool = False) -> None:
+    def add(
+        self,
+        terms: Sequence[Term],
+        errors: Sequence[Vector] | None = None,
+        compressed: bool = False,
+        decay: float = 1.0,
+    ) -> None:
         """The term joins the error first, so that only one vector has to be cut anew."""
         schema = self._recut.schema
         zeros = {p: torch.zeros(1, dtype=p, device=schema.device).expand(size) for p, size in schema.sizes.items()}
         for term in terms:
             owed = Vector.flat(self._weights) if errors is None else errors[term.row]
+            if decay != 1:
+                owed.mul_(decay)
             for name, tensor in owed.named.items():
                 values = term.vector.named[name].to(tensor.device)
                 tensor.add_(values if term.origin is None else values - term.origin.named[name].to(tensor.device))

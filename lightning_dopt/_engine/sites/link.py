@@ -144,7 +144,13 @@ class RoundSum:
     def begin(self, places: Mapping[int, int]) -> None:
         pass
 
-    def add(self, terms: Sequence[Term], errors: Sequence[Vector] | None = None, compressed: bool = False) -> None:
+    def add(
+        self,
+        terms: Sequence[Term],
+        errors: Sequence[Vector] | None = None,
+        compressed: bool = False,
+        decay: float = 1.0,
+    ) -> None:
         for term in terms:
             self.prepare(term)
 

@@ -153,7 +153,7 @@ class Store:
         def create() -> bool:
             try:
                 self._write(name, content, once=True)
-            except OSError as error:  # which one the loser of a race gets depends on the server
+            except OSError as error:  # which one the loser of a race gets depends on the store
                 try:
                     return bool(self._system.cat_file(self._path(name)) == content)
                 except FileNotFoundError:

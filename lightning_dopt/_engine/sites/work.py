@@ -7,16 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._plain import leaves
-from lightning_dopt._structures import tensors_of
+from lightning_dopt._structures import samples_in
 
 _STEPS, _SAMPLES, _LOSSES, _LOSS = range(4)
-
-
-def samples_in(batch: Any) -> int:
-    """The length of its first tensor. A batch without any has as many as it has items."""
-    lengths = (len(tensor) for tensor in tensors_of(batch) if tensor.ndim)
-    return next(lengths, None) or sum(1 for _ in leaves(batch))
 
 
 class Work:

@@ -80,7 +80,7 @@ class Residents:
 
     def mean(self, vectors: list[Vector], origins: list[Vector]) -> Vector:
         flat = [in_layout(vector, self._rows.weights) for vector in vectors]
-        return mean_over_groups(self._transport, self._rows.layout, flat, origins)
+        return mean_over_groups(self._transport, self._rows.layout, flat, origins, self._rows.shares)
 
     def consensus(self, weights: Vector | None) -> tuple[Vector, Vector]:
         rows = self._rows
@@ -89,10 +89,12 @@ class Residents:
         elif weights is None:
             weights = self.mean([replica.weights for replica in rows.replicas], [])
         buffers = [replica.buffers for replica in rows.replicas]
-        return weights, mean_over_groups(self._transport, rows.layout.unsharded, buffers)
+        return weights, mean_over_groups(self._transport, rows.layout.unsharded, buffers, shares=rows.shares)
 
     def contributors(self) -> dict[int, float]:
-        return dict.fromkeys(range(self._rows.layout.workers), 1)
+        layout = self._rows.layout
+        shares = self._rows.shares
+        return {k: 1 if shares is None else shares[k // layout.group_size] for k in range(layout.workers)}
 
     def own_values(self, key: Key) -> dict[int, Tensor]:
         values = {member.index: member.attributes.get(key) for member in self._rows.members}

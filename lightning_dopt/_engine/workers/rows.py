@@ -1,7 +1,7 @@
 """A process's vectors: its workers' weights and buffers, and the state that rules and exchanges declare."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +28,7 @@ class Rows:
         workers: The replicas as a rule sees them. It stays the same list when the groups change.
         stores: Declared vectors. They are saved with the workers, and follow the model's changes.
         values: Declared plain values. No name is both here and in ``stores``.
+        weighing: Each group's share of a mean, if the rule has set them.
     """
 
     def __init__(
@@ -40,12 +41,18 @@ class Rows:
         self.device = weights.device
         self.stores: dict[str, Store] = {}
         self.values: dict[str, ValueStore] = {}
+        self.weighing: Sequence[float] | None = None
         self._kinds: WeakKeyDictionary[Vector, Kind] = WeakKeyDictionary()
         self.replicas = self._new_replicas(values)
         rows = filled_rows(buffers, [values] * len(layout.local))
         self.members = [WorkerState(k, self._replica_of(k), row) for k, row in zip(layout.local, rows, strict=True)]
         self.workers: list[Worker] = []
         self._join_groups()
+
+    @property
+    def shares(self) -> Sequence[float] | None:
+        """None if they are equal, as in a warm-up."""
+        return self.weighing if self.layout.groups > 1 else None
 
     def _new_replicas(self, values: Mapping[str, Tensor]) -> list[ReplicaState]:
         layout = self.layout

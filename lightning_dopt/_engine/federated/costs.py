@@ -1,0 +1,75 @@
+"""What a round costs its clients: each downloads, trains and uploads. The server's own link is never the limit."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_dopt._engine.exchanges.clocks import Hosts
+from lightning_dopt._flat import Schema
+
+Order = Sequence[tuple[Sequence[int], Sequence[int]]]
+"""Pairs of the clients that set out, once those of the pair before have arrived, and of those that arrive next."""
+
+
+def bytes_in(schema: Schema, cast: torch.dtype | None = None, without: Collection[str] = ()) -> int:
+    entries = (entry for entry in schema.entries if entry.name not in without)
+    return sum((entry.stop - entry.start) * (cast or entry.part).itemsize for entry in entries)
+
+
+@dataclass
+class Bill:
+    """Of one round. The bytes are those of one job of one client.
+
+    Attributes:
+        has_model: Whether ``down`` includes the server's model.
+        steps: Of each client that has trained.
+        order: None if all set out together, and all arrive.
+        speeds: Each client's, by which a step time that holds for all is divided.
+    """
+
+    down: float = 0
+    up: float = 0
+    has_model: bool = False
+    server_steps: float = 0
+    steps: dict[int, float] = field(default_factory=dict)
+    order: Order | None = None
+    speeds: Sequence[float] | None = None
+
+
+class RoundClock:
+    def __init__(self, hosts: Hosts, count: int, seconds: float) -> None:
+        self.hosts = hosts
+        self.seconds = seconds
+        self._byte = hosts.byte_seconds(count)
+        self._step = hosts.steps(count, 0.0)
+        self._set_out: dict[int, float] = {}
+
+    def set_measured_step(self, seconds: float) -> None:
+        if self.hosts.step_seconds is None:
+            self._step = self.hosts.steps(len(self._step), seconds)
+
+    def _job_seconds(self, client: int, bill: Bill) -> float:
+        speed = 1 if bill.speeds is None or isinstance(self.hosts.step_seconds, list) else bill.speeds[client]
+        on_link = 2 * self.hosts.latency + (bill.down + bill.up) * self._byte[client]
+        return float(on_link + bill.steps[client] * self._step[client] / speed)
+
+    def run_round(self, bill: Bill) -> None:
+        """The server is as fast as the fastest client."""
+        if bill.server_steps:
+            self.seconds += bill.server_steps * float(np.min(self._step))
+        begin = ready = self.seconds
+        for leaving, arriving in bill.order or [(list(bill.steps), list(bill.steps))]:
+            self._set_out |= dict.fromkeys(leaving, ready)
+            arrivals = [self._set_out.pop(client, begin) + self._job_seconds(client, bill) for client in arriving]
+            ready = max([begin, *arrivals])
+            self.seconds = max(self.seconds, ready)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, "set_out": dict(self._set_out)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.seconds = state.get("seconds", self.seconds)
+        self._set_out = dict(state.get("set_out", {}))

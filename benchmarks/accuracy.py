@@ -200,6 +200,45 @@ def clients(bench: Bench) -> Iterator[Figure]:
     yield figure("private", dopt.PrivateFedAvg, sampling_rate=0.3, clip=0.3, noise_multiplier=1)
 
 
+def sparse(bench: Bench) -> Iterator[Figure]:
+    yield (baseline := Figure("LocalSGD, period 30", three_epochs(bench, dopt.LocalSGD, 4, period=30)))
+    yield Figure("SparseLoCo", three_epochs(bench, dopt.SparseLoCo, 4), baseline.mean - 1)
+
+
+def directed(bench: Bench) -> Iterator[Figure]:
+    """A ring that runs one way, with edges from worker 0 to every fourth."""
+    edges = [(k, (k + 1) % 16) for k in range(16)] + [(0, k) for k in (4, 8, 12)]
+    yield (ring := Figure("ring", three_epochs(bench, dopt.DecentralizedSGD, 16)))
+    graph = dopt.topologies.Graph(edges, directed=True)
+    yield Figure("PushSumSGD", three_epochs(bench, dopt.PushSumSGD, 16, topology=graph), ring.mean - 1)
+
+
+class StopAt(ScoreEachRound):
+    def __init__(self, samples: Samples, target: float) -> None:
+        super().__init__(samples)
+        self.target = target
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        trainer.should_stop = self.points[-1] >= self.target
+
+
+def stragglers(bench: Bench) -> Iterator[Figure]:
+    """Simulated seconds to 80%, with steps of 0.05 to 0.5 s and links of 20 Mbit/s. Ten clients work at a time."""
+    speeds = torch.logspace(0, 1, 100).tolist()
+
+    def run(kind: type, **arguments: Any) -> float:
+        model, scores = Learner(mlp(), partial(torch.optim.SGD, lr=0.05)), StopAt(bench.test, 80)
+        traffic = dopt.TrafficMonitor(mbit=20, latency=0.02, step_seconds=[0.5 / speed for speed in speeds])
+        strategy = kind(workers=100, local_steps=10, **arguments)
+        fit(model, bench.train, 32, strategy, max_epochs=bench.scaled(200), callbacks=[scores, traffic])
+        return traffic.history[-1]["dopt/simulated_seconds"] if scores.points[-1] >= 80 else float("inf")
+
+    yield Figure("FedAvg, seconds", bench.each_seed(partial(run, dopt.FedAvg, workers_per_round=10)))
+    buffered = partial(run, dopt.FedBuff, concurrency=10, buffer=5, speeds=speeds)
+    yield Figure("FedBuff, seconds", bench.each_seed(buffered))
+
+
 def search(bench: Bench) -> Iterator[Figure]:
     def run(strategy: Callable[[], Any], precision: str = "32-true") -> float:
         model = Learner(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), partial(torch.optim.Adam, lr=0.002))
@@ -267,7 +306,21 @@ def split(bench: Bench) -> Iterator[Figure]:
 
 
 CASES = {
-    case.__name__: case for case in (gossip, rounds, compressed, skewed, federated, clients, search, continual, split)
+    case.__name__: case
+    for case in (
+        gossip,
+        rounds,
+        compressed,
+        sparse,
+        directed,
+        skewed,
+        federated,
+        clients,
+        stragglers,
+        search,
+        continual,
+        split,
+    )
 }
 
 

@@ -68,7 +68,7 @@ def on_links(case: Case, options: argparse.Namespace) -> Iterator[Row]:
         for _, name in itertools.product(range(options.repeats), names):
             method = slow_links.METHODS[name]
             contender = partial(train, method, case.sleeps(options.compute_ms / 1e3))
-            with Job(contender, options.accelerator, method.steps, 4, HOSTS, made, pause=False) as job:
+            with Job(contender, options.accelerator, method.steps, method.warm_up, HOSTS, made, pause=False) as job:
                 laps[name].append(job.lap())
     return (row_of(str(case), name, slow_links.METHODS[name].steps, laps[name]) for name in names)
 

@@ -16,7 +16,7 @@ from benchmarks.hosts import hosts, missing_requirement
 from benchmarks.jobs import Clock, Job, Lap, row_of
 from benchmarks.report import Row
 from benchmarks.workloads import Emulated, Samples, Workload
-from lightning_dopt import AllReduceSGD, ChocoSGD, DecentralizedSGD, LocalSGD, TopK
+from lightning_dopt import AllReduceSGD, ChocoSGD, DecentralizedSGD, LocalSGD, SparseLoCo, TopK
 
 NO_TRAFFIC, STRAGGLERS = "No traffic", "stragglers"
 
@@ -25,6 +25,8 @@ class Method(NamedTuple):
     train: Callable[[Workload, Clock], None]
     steps: int
     """In a lap: few where every step waits for its own exchange, and else whole periods and cycles of the graph."""
+    warm_up: int = 4
+    """A delayed exchange must land in the lap that began it."""
 
 
 gossip = partial(contenders.lightning, strategy=DecentralizedSGD)
@@ -50,6 +52,7 @@ METHODS = {
     "LocalSGD, bf16": Method(partial(rounds, compression="bf16"), 8),
     "LocalSGD, int4": Method(partial(rounds, compression="int4"), 8),
     "LocalSGD, TopK(1/32)": Method(partial(rounds, compression=TopK(1 / 32)), 8),
+    "SparseLoCo": Method(partial(contenders.lightning, strategy=SparseLoCo, delay=10), 30, 10),
 }
 BY_DEFAULT = ["DDP", "DDP, small buckets", "DDP, fp16 hook", "DDP, PowerSGD", "Post-local SGD", "Decent-DP"]
 BY_DEFAULT += ["AllReduceSGD", "one_peer", "one_peer, bf16", "ring, bf16", "LocalSGD, bf16"]
@@ -88,8 +91,10 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
             # The methods take turns, so that a drift of the machine meets all alike.
             for _, name in itertools.product(range(options.repeats), names):
                 contender = partial(train, METHODS[name], options.compute_ms / 1e3, uneven)
-                # A delayed exchange lands in the lap that began it. No pauses, which would let messages catch up.
-                with Job(contender, options.accelerator, steps[name], 4, count, made, pause=False) as job:
+                # No pauses, which would let messages catch up.
+                with Job(
+                    contender, options.accelerator, steps[name], METHODS[name].warm_up, count, made, pause=False
+                ) as job:
                     laps[name].append(job.lap())
         for name in names:
             yield row_of(case, name, steps[name], laps[name]) | {"hosts": count, "mbit": mbit, "uneven": uneven}

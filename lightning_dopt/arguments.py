@@ -120,9 +120,9 @@ def reals(name: str, value: Any, interval: str = "(0, inf)") -> list[float]:
 
 
 def duration(name: str, value: Any) -> timedelta:
-    """A positive ``timedelta``, or a number of seconds."""
+    """A positive ``timedelta``, or a number of seconds. Clocks overflow not far above the limit of thirty years."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    return timedelta(seconds=real(name, seconds))
+    return timedelta(seconds=real(name, seconds, "(0, 1e9]"))
 
 
 def matches(entry: str, globs: Iterable[str]) -> bool:
@@ -156,6 +156,11 @@ def optimizer_factory(name: str, value: Any) -> Callable[..., torch.optim.Optimi
         raise TypeError(f"{problem}. Calling it raised {error!r}.") from error
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"{problem}. It returned {type(optimizer).__name__}.")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise TypeError(
+            f"`{name}` has no loss to evaluate, and {type(optimizer).__name__} needs a closure. Use SGD or Adam."
+        )
     return value
 
 

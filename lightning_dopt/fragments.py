@@ -26,10 +26,15 @@ def count_of(fragments: int | list[list[str]]) -> int:
     return fragments if isinstance(fragments, int) else len(fragments)
 
 
-def _runs(sizes: Mapping[str, int], count: int) -> list[list[str]]:
-    """Each cut falls on the boundary between tensors that is nearest to its even share."""
+def require_enough(count: int, sizes: Mapping[str, int]) -> None:
+    """Refuse more fragments than there are tensors."""
     if count > len(sizes):
         raise ValueError(f"`fragments={count}` is more than the module's {len(sizes)} trainable tensors.")
+
+
+def _runs(sizes: Mapping[str, int], count: int) -> list[list[str]]:
+    """Each cut falls on the boundary between tensors that is nearest to its even share."""
+    require_enough(count, sizes)
     names = list(sizes)
     ends = [0, *accumulate(sizes.values())]
     cuts = [0]

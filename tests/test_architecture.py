@@ -158,7 +158,7 @@ def test_lower_layers_name_no_argument_of_a_single_rule():
         *dir(lightning_dopt.WorkerStrategy),
         *lightning_dopt.arguments.parameters_of(lightning_dopt.WorkerStrategy),
     }
-    common |= {"directions", "memory", "period", "personal", "weight"}
+    common |= {"decay", "directions", "fragments", "memory", "period", "personal", "weight"}
     own = "|".join(sorted(taken - common))
     assert {"keep_best", "offload", "local_steps"} <= taken - common
     # The migration has to name what format 1 saved.
@@ -197,6 +197,7 @@ def test_a_strategy_is_one_short_file():
 def test_the_public_names_are_all_there():
     strategies = "AllReduceSGD DecentralizedSGD LocalSGD DiLoCo ElasticAveraging Parle FedAvg RandomSearch GEM AGEM"
     strategies += " ChocoSGD QuasiGlobalSGD GradientTracking Scaffold PrivateFedAvg ExperienceReplay"
+    strategies += " FedBuff PushSumSGD SparseLoCo"
     monitors = "ConsensusMonitor TrafficMonitor ClientMonitor SearchMonitor ContinualMonitor RuleMonitor"
     callbacks = "ExchangeCallback GradientProjection BatchNormRecalibration WorkerValidation"
     others = "WorkerStrategy Vector EpisodicMemory Partition Dirichlet LabelShards Topology load_workers Codec TopK"
@@ -208,7 +209,7 @@ def test_the_public_names_are_all_there():
 def test_the_registry_names_are_all_there():
     graphs = "ring meshgrid torus exponential star complete one_peer base2 none"
     others = "allreduce local_sgd diloco elastic parle fedavg random_search gem agem choco"
-    others += " quasi_global gradient_tracking scaffold experience_replay"
+    others += " quasi_global gradient_tracking scaffold experience_replay sparse_loco"
     ours = {name for name in StrategyRegistry.available_strategies() if name.startswith("dopt_")}
     assert ours == {f"dopt_{name}" for name in f"{graphs} {others}".split()}
     assert all(isinstance(StrategyRegistry.get(name), lightning_dopt.WorkerStrategy) for name in ours)

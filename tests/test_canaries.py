@@ -160,6 +160,14 @@ def test_the_loop_notes_when_it_loaded_the_data():
     assert trainer.fit_loop._last_train_dl_reload_epoch == 2
 
 
+@canary("_every_n_train_steps")
+def test_a_checkpoint_callback_reads_its_interval_at_every_step():
+    saving = ModelCheckpoint(".", "{step}", every_n_train_steps=100, save_top_k=-1)
+    saving._every_n_train_steps = 2
+    fit(Net(), "auto", max_steps=3, callbacks=[saving], enable_checkpointing=True)
+    assert [path.name for path in Path().glob("*.ckpt")] == ["step=2.ckpt"]
+
+
 @canary("_on_before_batch_transfer")
 def test_the_hook_before_the_transfer_is_the_data_modules_if_it_has_one():
     class Data(pl.LightningDataModule):

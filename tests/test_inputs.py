@@ -149,3 +149,25 @@ def test_a_new_memory_for_a_module_that_has_learnt_a_task_is_warned_of():
             fit(module, strategy, max_steps=1)
         fit(Net(), dopt.GEM(), max_steps=1)
     assert len(found) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (dopt.LocalSGD, {"timeout": 1e30}),
+        (dopt.RandomSearch, {"sigma": 1e300}),
+        (dopt.LocalSGD, {"fragments": 10**9, "period": 10**9, "workers": 2}),
+        (dopt.LocalSGD, {"cluster_environment": "slurm"}),
+        (dopt.DiLoCo, {"outer_optimizer": torch.optim.LBFGS}),
+        (dopt.FedAvg, {"server_optimizer": torch.optim.LBFGS}),
+    ],
+)
+def test_an_impossible_value_is_refused_by_its_name(kind, arguments):
+    with pytest.raises((ValueError, TypeError), match=f"`{next(iter(arguments))}"):
+        fit(Net(), kind(**arguments))
+
+
+def test_words_are_flags_and_a_graph_sets_the_workers():
+    strategy = dopt.DecentralizedSGD([[0.5, 0.5], [0.5, 0.5]], vectorize="true", overlap="False", group_size=2)
+    assert (strategy.vectorize, strategy.overlap, strategy.workers) == (True, False, 4)
+    assert dopt.ChocoSGD(dopt.topologies.Graph([(0, 1), (1, 2), (2, 3)])).workers == 4

@@ -13,14 +13,21 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        versions: ${{ fromJSON(github.event_name == 'schedule' && '["newest", "oldest"]' || '["declared"]') }}
     container:
       image: python:3.11-bookworm
       options: --privileged --shm-size=1g  # for the network namespaces
     steps:
       - uses: actions/checkout@v4
       - name: Take the newest Lightning, whatever pyproject.toml allows. torch is always the newest.
-        if: github.event_name == 'schedule'
+        if: matrix.versions == 'newest'
         run: sed -i -E 's/"lightning(>=[^,]+),<[^"]+"/"lightning\1"/' pyproject.toml
+      - name: Take the oldest of each dependency that pyproject.toml allows.
+        if: matrix.versions == 'oldest'
+        run: sed -i -E '/^dependencies/,/^]/ s/>=([0-9.]+)[^"]*"/==\1.*"/' pyproject.toml
       - uses: mamba-org/setup-micromamba@v2  # for the S3 server
       - run: .ci/run

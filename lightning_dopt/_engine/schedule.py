@@ -60,8 +60,8 @@ class Schedule:
         if self._rests is not None:
             if not isinstance(source, IndexedSource) or source.steps is None:
                 raise ValueError(
-                    f"Under {call_of(rule)} each worker reads on from its own place. That needs a DataLoader with a"
-                    " length over a map-style data set, not an IterableDataset or another stream."
+                    "An IterableDataset or another stream can't go with workers of unequal speeds, which each read on"
+                    " from their own place. Use a DataLoader with a length over a map-style data set."
                 )
             return RestingSource(source, self._rests)
         if rule.epoch_fraction is None:

@@ -30,12 +30,16 @@ def _group_size(name: str, value: Any) -> int | str:
     return arguments.choice(name, value, ["node"]) if is_word else arguments.count(name, value)
 
 
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_) or str(value).strip().lower() in ("true", "false")
+
+
 def _vectorize(name: str, value: Any) -> bool | int:
-    return bool(value) if isinstance(value, bool | np.bool_) else arguments.count(name, value)
+    return arguments.flag(name, value) if _is_flag(value) else arguments.count(name, value)
 
 
 def _shard(name: str, value: Any) -> bool | list[type | str]:
-    if value is None or isinstance(value, bool | np.bool_) or str(value).strip().lower() in ("true", "false"):
+    if value is None or _is_flag(value):
         return value is not None and arguments.flag(name, value)
     kinds = list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
     if not kinds or not all(isinstance(k, str) or (isinstance(k, type) and issubclass(k, nn.Module)) for k in kinds):
@@ -91,6 +95,11 @@ class WorkerStrategy(Adapter, FederatedRule):
     ) -> None:
         if start_method is not None:
             start_method = arguments.choice("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
+        if not isinstance(cluster_environment, ClusterEnvironment | None):
+            raise TypeError(
+                f"`cluster_environment` must be an object such as `SLURMEnvironment()`, not {cluster_environment!r}."
+                " Without it, Lightning finds the launcher itself."
+            )
         limit = arguments.duration("timeout", timeout)
         name = type(self).__name__
         super().__init__(start_method, limit, process_group_backend, cluster_environment)

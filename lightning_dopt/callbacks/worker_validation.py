@@ -63,5 +63,6 @@ class WorkerValidation(Monitor):
         values: dict[str, float] = {}
         for metric, row in self.scores.items():
             scores = np.array(row)[scored]
-            values |= {f"{metric}_mean": scores.mean(), f"{metric}_min": scores.min(), f"{metric}_max": scores.max()}
+            summary = {"mean": scores.mean(), "min": scores.min(), "max": scores.max()}
+            values |= {f"{metric}_{kind}": value for kind, value in summary.items()}
         self.record(trainer, values)

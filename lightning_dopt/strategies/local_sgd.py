@@ -14,7 +14,7 @@ from typing_extensions import override
 from lightning_dopt.arguments import Count, CountOrZero, Flag, OptimizerFactory, Speeds, declared, one_of
 from lightning_dopt.base import WorkerStrategy
 from lightning_dopt.codecs import TopK
-from lightning_dopt.fragments import Fragments, count_of, split
+from lightning_dopt.fragments import Fragments, count_of, require_enough, split
 from lightning_dopt.sites import SitesLike
 from lightning_dopt.vector import Vector
 
@@ -96,6 +96,8 @@ class LocalSGD(WorkerStrategy):
         if self.speeds:
             world.weigh_workers(self._steps)
         count = count_of(self.fragments)
+        if isinstance(self.fragments, int) and count > 1:
+            require_enough(count, world.workers[0].weights.sizes)
         self._global = world.shared("global", on_host=host)
         self._sent = world.per_worker("sent", on_host=host) if self.delay else None
         self._buffers = world.shared("buffers", like="buffers") if self.evaluate == "global" else None

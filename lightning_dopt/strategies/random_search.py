@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt.arguments import Count, Flag, Positive, Size, declared, size, within
+from lightning_dopt.arguments import Count, Flag, Size, declared, size, within
 from lightning_dopt.base import Batch, WorkerStrategy
 from lightning_dopt.search import coefficients_of, descend, drawn_by_loss, marks_of, sum_of_known
 from lightning_dopt.vector import Vector
@@ -47,7 +47,7 @@ class RandomSearch(WorkerStrategy):
     """
 
     directions: Size = 1
-    sigma: Positive = 1e-3
+    sigma: Annotated[float, within("(0, 1e30]")] = 1e-3
     normalize: Flag = False
     top: Count | None = None
     in_place: Flag = False

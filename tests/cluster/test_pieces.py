@@ -4,13 +4,17 @@ import os
 import threading
 from collections import deque
 from functools import partial
+from unittest import mock
 
 import pytest
+import torch
 from torch import nn
 
+import lightning_dopt as dopt
 from lightning_dopt import DecentralizedSGD
 from lightning_dopt._engine.comm.pacing import LARGEST_WHOLE, Pace
 from tests.algorithms.own_rules import Choco
+from tests.engine import toys
 from tests.engine.toys import SGD, Net, assert_same, fit, trained
 from tests.support.processes import on_processes
 
@@ -83,3 +87,18 @@ def test_the_pace_fills_a_link_of_any_length_and_keeps_its_queue_short(mbit, rou
         used, longest = receive(pace, round(3 * rate), rate, round_trip)
     assert used > 0.9
     assert longest < 1.5 * round_trip + 3 * pace.piece / rate
+
+
+@pytest.mark.parametrize("strategy", [dopt.AllReduceSGD, partial(dopt.LocalSGD, period=2, delay=1)])
+def test_far_processes_sum_without_a_ring_and_get_the_same(strategy, monkeypatch):
+    def run():
+        module = toys.Net(noisy=True)
+        with mock.patch.object(torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce) as ring:
+            toys.fit(module, strategy(workers=3), devices=3, max_steps=5)
+        return toys.state_of(module), ring.call_count
+
+    (near, rings), *_ = on_processes(3, run)
+    monkeypatch.setattr("lightning_dopt._engine.comm.transport._FAR_SECONDS", 0)
+    for far, fewer in on_processes(3, run):
+        toys.assert_same(far, near, 1e-12)
+        assert fewer < rings

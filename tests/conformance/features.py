@@ -110,5 +110,7 @@ FEATURES = {
         data=lambda: DataLoader(samples(96), batch_sampler=torch.arange(96).view(-1, 4).tolist()),
         refusal="sampler.*partition",
     ),
-    "`IterableDataset`": Feature(data=lambda: DataLoader(Stream(96), batch_size=4), refusal="Iterable.*partition"),
+    "`IterableDataset`": Feature(
+        data=lambda: DataLoader(Stream(96), batch_size=4), refusal="Iterable.*(partition|speeds)"
+    ),
 }

@@ -95,7 +95,9 @@ def test_logs_count_each_training_batch_once_on_an_uneven_layout(case):
         assert results == [({}, [])] * 3
         return
     targets = torch.cat([batch for _, batches in results for batch in batches])
-    assert len(targets) == len(targets.unique()) == 14 * case.arguments.get("workers_per_round", WORKERS)
+    count = 14 * case.arguments.get("workers_per_round", case.arguments.get("buffer", WORKERS))
+    rested = 8 if case().has_rests else 0  # of their four batches, the slower two take two and three
+    assert len(targets) == len(targets.unique()) == count - rested
     expected = {"mean": targets.mean(), "sum": targets.sum(), "max": targets.max(), "count": len(targets)}
     for logged, _ in results:
         assert logged == pytest.approx({name: float(value) for name, value in expected.items()}, rel=1e-5)
@@ -180,7 +182,7 @@ def test_state_below_an_attribute_that_first_changes_late_is_alike_on_any_layout
     assert_same(*(trained(Late(), case(), devices=each, max_steps=6) for each in (1, 2)), case.tolerance)
 
 
-@pytest.mark.parametrize("case", [CASES[name] for name in ROUNDS], ids=ROUNDS)
-def test_a_round_without_clients_changes_nothing(case):
-    nobody = case(workers_per_round=None, cohort=lambda round, _: [])
+@pytest.mark.parametrize("name", [name for name in ROUNDS if name != "fedbuff"])  # whose rounds are never empty
+def test_a_round_without_clients_changes_nothing(name):
+    nobody = CASES[name](workers_per_round=None, cohort=lambda round, _: [])
     assert_same(trained(Net(), nobody, max_epochs=2), state_of(Net()))

@@ -52,6 +52,8 @@ def test_rounds():
 def test_codecs():
     codecs = ["bf16", "int8", "int4", TopK(1 / 32), Signs()]
     cases = {repr(codec): Case(partial(diloco, compression=codec, delay=1)) for codec in codecs}
+    cases["SparseLoCo"] = Case(partial(dopt.SparseLoCo, **diloco.keywords | {"delay": 1, "decay": 0.5}))
+    cases["speeds"] = Case(partial(diloco, speeds=[1, 2]))
     cases["fragments"] = Case(partial(diloco, compression="int4", fragments=2), Awkward)
     assert_sharding_changes_nothing(4, cases)
 

@@ -27,6 +27,10 @@ CASES = {
     ),
     "bf16": ({"compression": "bf16"}, {"codec": "bf16"}),
     "top-k": ({"compression": dopt.TopK(0.3)}, {"codec": "top", "outer": PLAIN_SGD}),
+    "SparseLoCo": (
+        {"kind": dopt.SparseLoCo, "compression": dopt.TopK(0.4, bits=2), "decay": 0.5},
+        {"codec": "two bits", "outer": PLAIN_SGD, "decay": 0.5},
+    ),
     "a codec of the user's": ({"compression": Signs()}, {"codec": "signs"}),
 }
 

@@ -13,7 +13,7 @@ from lightning_dopt._changes import digests
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.group import relay_result
 from lightning_dopt._engine.comm.layout import Layout
-from lightning_dopt._engine.comm.swaps import Swap
+from lightning_dopt._engine.comm.swaps import Swap, as_bytes
 from lightning_dopt._engine.comm.transport import Ranks, Transport
 from lightning_dopt._flat import chunk_width, chunks
 from lightning_dopt.vector import Vector
@@ -46,10 +46,6 @@ def _finish(total: Tensor, count: float, out: Tensor) -> None:
     out.copy_(total[:, 0] if total.shape[1] == 1 else total[:, 0].add_(total[:, 1]))
 
 
-def _bytes(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {rank: tensor.view(-1).view(torch.uint8) for rank, tensor in tensors.items() if tensor.numel()}
-
-
 def _mean_across(
     channel: Channel, ranks: Ranks, terms: Iterable[Tensor], count: float, out: Tensor, as_they_are: bool
 ) -> None:
@@ -59,7 +55,7 @@ def _mean_across(
     sends = dict(zip(ranks, own.tensor_split(len(ranks)), strict=True))
     mine = sends.pop(rank)
     theirs = {peer: torch.empty_like(mine) for peer in sends}
-    channel.swap(Swap(_bytes(sends), _bytes(theirs)))
+    channel.swap(Swap(as_bytes(sends), as_bytes(theirs)))
     if as_they_are:
         total = _wide_sum([mine, *theirs.values()], mine)
     else:
@@ -68,7 +64,7 @@ def _mean_across(
             total.add_(other)
     shares = dict(zip(ranks, out.tensor_split(len(ranks)), strict=True))
     _finish(total, count, mine := shares.pop(rank))
-    channel.swap(Swap(_bytes(dict.fromkeys(shares, mine)), _bytes(shares)))
+    channel.swap(Swap(as_bytes(dict.fromkeys(shares, mine)), as_bytes(shares)))
 
 
 def _equal_everywhere(transport: Transport, layout: Layout, terms: Sequence[Term]) -> bool:

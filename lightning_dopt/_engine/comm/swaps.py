@@ -1,7 +1,7 @@
 """Messages between pairs of processes, as NCCL needs them and as gloo does."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,25 @@ class Swap:
         return [*self.sends.values(), *self.receives.values()]
 
 
+def sum_as_swaps(tensor: Tensor, rank: int, ranks: Sequence[int]) -> tuple[Swap, Callable[[], None], Swap]:
+    """Each process sums a share and hands it round. That takes two round trips, where gloo's ring takes 2(n − 1)."""
+    shares = dict(zip(ranks, tensor.view(-1).tensor_split(len(ranks)), strict=True))
+    own = shares.pop(rank)
+    terms = {peer: torch.empty_like(own) for peer in shares}
+
+    def add() -> None:
+        for term in terms.values():
+            own.add_(term)
+
+    first = Swap(as_bytes(shares), as_bytes(terms))
+    return first, add, Swap(as_bytes(dict.fromkeys(shares, own)), as_bytes(shares))
+
+
+def as_bytes(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """Those that are not empty, as messages."""
+    return {rank: tensor.view(-1).view(torch.uint8) for rank, tensor in tensors.items() if tensor.numel()}
+
+
 def post_batch(swap: Swap) -> list[Request]:
     """For NCCL: one batch, so that no send waits for a receive queued behind it. The group has been used by then."""
     batch = [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in sorted(swap.receives.items())]
@@ -50,7 +69,8 @@ class _Landing:
 
 
 class TaggedSwaps:
-    """For gloo, which has no point-to-point calls for device memory. Large messages are paced.
+    """For gloo, which has no point-to-point calls for device memory. Large messages are paced, but not to far
+    peers, where asking for each piece would cost more round trips than it saves.
 
     Threads post their messages in no fixed order, so both ends number the messages between them.
     """
@@ -61,6 +81,7 @@ class TaggedSwaps:
         self._counts: Counter[tuple[str, int]] = Counter()
         self._paces: dict[int, Pace] = {}
         self.round_trip = 0.0
+        self.is_far = False
 
     def numbered(self, swap: Swap) -> Callable[[], list[Request]]:
         """Returns the call that posts ``swap``, which any thread may make later."""
@@ -85,7 +106,7 @@ class TaggedSwaps:
 
     def _receive(self, message: Tensor, peer: int, tag: int) -> Any:
         host = _room_on_host(message)
-        if len(host) <= LARGEST_WHOLE:
+        if self.is_far or len(host) <= LARGEST_WHOLE:
             request: Any = dist.irecv(host, peer, group=self._group, tag=tag)
         else:
             pace = self._paces.setdefault(peer, Pace(self.round_trip))
@@ -96,7 +117,7 @@ class TaggedSwaps:
         host = _room_on_host(message)
         if host is not message:
             host.copy_(message)
-        if len(host) <= LARGEST_WHOLE:
+        if self.is_far or len(host) <= LARGEST_WHOLE:
             return dist.isend(host, peer, group=self._group, tag=tag)
         return InBackground(partial(send_pieces, host, peer, self._group, tag))
 

@@ -1,5 +1,6 @@
 """The calls into torch.distributed, with byte counts and errors that name the step and the peer."""
 
+import math
 import threading
 import time
 import warnings
@@ -14,9 +15,12 @@ from torch import Tensor
 
 from lightning_dopt._engine.comm.pacing import InBackground
 from lightning_dopt._engine.comm.streams import Streams
-from lightning_dopt._engine.comm.swaps import Request, Swap, TaggedSwaps, post_batch
+from lightning_dopt._engine.comm.swaps import Request, Swap, TaggedSwaps, post_batch, sum_as_swaps
 
 Ranks = tuple[int, ...]
+
+_FAR_SECONDS = 0.08
+"""Where a tiny all-reduce takes longer, round trips cost more than anything else that gloo does."""
 
 
 class PeerError(RuntimeError):
@@ -64,6 +68,7 @@ class Transport:
         self._spare_groups: list[Any] = []
         self._streams = Streams(device)
         self._tagged = TaggedSwaps(None, self.explaining)
+        self._is_far = False
         self._seconds_blocked = 0.0
         self._calling = threading.local()
 
@@ -117,12 +122,13 @@ class Transport:
     def measure_round_trip(self) -> None:
         """While the links are idle. A tiny all-reduce takes at least as long as a round trip on the longest."""
         if not self._is_queued([]) and not self.alone():
-            times = []
+            times = [math.inf]
             for _ in range(4):
                 began = time.perf_counter()
-                self.sum(torch.zeros(1))
+                self.sum(votes := torch.tensor([float(min(times) > _FAR_SECONDS)]))
                 times.append(time.perf_counter() - began)
             self._tagged.round_trip = min(times)
+            self._is_far = self._tagged.is_far = votes.item() == self.size
 
     def disconnect(self) -> None:
         made = [(ranks, self._groups.pop(ranks)) for ranks in list(self._groups) if ranks != self.world]
@@ -193,6 +199,9 @@ class Transport:
         if self.alone(ranks):
             return requests
         for tensor in tensors:
+            if self._is_far and len(ranks) > 2 and tensor.is_cpu and tensor.is_contiguous():
+                requests += self.start_swaps(*sum_as_swaps(tensor, self.rank, ranks))
+                continue
             with self.explaining():
                 requests.append((dist.all_reduce(tensor, group=self._group(ranks, tensor), async_op=True), None))
             self.bytes_sent += tensor.nbytes * 2 * (len(ranks) - 1) / len(ranks)  # a ring all-reduce

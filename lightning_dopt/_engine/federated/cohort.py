@@ -12,7 +12,6 @@ from lightning_dopt._engine.comm.link import Term
 from lightning_dopt._engine.comm.sums import weighted_change
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.exchanges.participants import Participants
-from lightning_dopt._engine.federated.costs import bytes_in
 from lightning_dopt._engine.federated.server import Server
 from lightning_dopt._engine.module.worker_module import WorkerModule
 from lightning_dopt._engine.workers.state import Worker
@@ -22,6 +21,22 @@ from lightning_dopt._flat import Schema
 from lightning_dopt._plain import on_host
 from lightning_dopt._stacks import are_finite, floats_of, in_layout
 from lightning_dopt.vector import Vector
+
+
+def term_of(server: Server, client: int, turn: int) -> int:
+    """Its number in an exchange. That is the client's own in the first cohort of a round, and never the server's."""
+    return client + turn * (server.clients + 1)
+
+
+def bytes_in(schema: Schema, cast: torch.dtype | None = None, without: Collection[str] = ()) -> int:
+    entries = (entry for entry in schema.entries if entry.name not in without)
+    return sum((entry.stop - entry.start) * (cast or entry.part).itemsize for entry in entries)
+
+
+def model_bytes(server: Server) -> int:
+    """What a client downloads."""
+    personal = server.personal_names() if server.personal else set()
+    return sum(bytes_in(vector.schema, without=personal) for vector in (server.weights, server.buffers))
 
 
 class Unaveraged:
@@ -102,7 +117,7 @@ class Cohort(Participants):
 
     @override
     def numbers(self, workers: Sequence[Worker]) -> list[int]:
-        return [self._server.term_of(worker.index, self._server.turn) for worker in workers]
+        return [term_of(self._server, worker.index, self._server.turn) for worker in workers]
 
     @override
     def pay_for(self, channel: Channel, weights: Schema, buffers: Schema) -> bool:
@@ -111,7 +126,7 @@ class Cohort(Participants):
         bill.up += channel.message_bytes(weights) if channel.codec else bytes_in(weights, channel.cast)
         bill.up += bytes_in(buffers)
         if weights.entries:
-            bill.down += bytes_in(weights) if bill.has_model else self._server.model_bytes()
+            bill.down += bytes_in(weights) if bill.has_model else model_bytes(self._server)
             bill.has_model = True
         return True
 

@@ -1,22 +1,15 @@
 """What a round costs its clients: each downloads, trains and uploads. The server's own link is never the limit."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
 from lightning_dopt._engine.exchanges.clocks import Hosts
-from lightning_dopt._flat import Schema
 
 Order = Sequence[tuple[Sequence[int], Sequence[int]]]
 """Pairs of the clients that set out, once those of the pair before have arrived, and of those that arrive next."""
-
-
-def bytes_in(schema: Schema, cast: torch.dtype | None = None, without: Collection[str] = ()) -> int:
-    entries = (entry for entry in schema.entries if entry.name not in without)
-    return sum((entry.stop - entry.start) * (cast or entry.part).itemsize for entry in entries)
 
 
 @dataclass

@@ -21,7 +21,7 @@ from lightning_dopt._engine.exchanges.clocks import Clock, Hosts
 from lightning_dopt._engine.exchanges.participants import Participants
 from lightning_dopt._engine.exchanges.scope import Tensors
 from lightning_dopt._engine.federated import isolation
-from lightning_dopt._engine.federated.cohort import Cohort, Unaveraged
+from lightning_dopt._engine.federated.cohort import Cohort, Unaveraged, model_bytes, term_of
 from lightning_dopt._engine.federated.costs import Bill, RoundClock
 from lightning_dopt._engine.federated.data import Round, RoundSource, spread
 from lightning_dopt._engine.federated.health import ServerHealth
@@ -134,7 +134,7 @@ class Federation:
         loads = sum(map(Counter, cohorts), Counter[int]())
         server = self.server
         places = server.places = dict(sorted(spread(loads, self._store.homes, self._transport.size).items()))
-        server.terms = {server.term_of(k, turn): places[k] for turn, cohort in enumerate(cohorts) for k in cohort}
+        server.terms = {term_of(server, k, turn): places[k] for turn, cohort in enumerate(cohorts) for k in cohort}
         taken = self._starts(loads, number)
         starts = Counter({client: taken.get(client, 0) for client in loads})
         rounds = []
@@ -175,7 +175,7 @@ class Federation:
 
     def _pay(self, bill: Bill) -> None:
         if not bill.has_model:
-            bill.down += self.server.model_bytes()
+            bill.down += model_bytes(self.server)
         self._ledger.spend_on_trips(bill.down, bill.up, len(self.server.terms))
         self._ledger.waits_are_known = bill.order is None
         self._ledger.tell("run_round", bill)
@@ -287,29 +287,12 @@ class Federation:
 
     def _trained_slots(self, start: Start | None) -> Iterator[list[WorkerState]]:
         self._require_next("clients")
-        outcomes: list[Outcome] = []
-        for plan in self._rounds:
-            self._round = plan
-            self.server.turn = plan.turn
-            self._count_work(plan)
-            yield from self._train_cohort(start, outcomes)
-        self._store.loaded = []
-        self._share_reports(reports_of(outcomes))
-        self._fill_in_for_idle_processes()
-
-    def _count_work(self, plan: Round) -> None:
-        self._count_compute(plan.steps, plan.places)
-        every = self._loop.accumulation()
-        self.server.bill.steps |= {client: count / every for client, count in plan.steps.items()}
-        if table := [(client, plan.starts[client], count) for client, count in plan.steps.items()]:
-            self._ledger.samples += self.source.plan.samples_in(*np.array(table).T)
-
-    def _train_cohort(self, start: Start | None, outcomes: list[Outcome]) -> Iterator[list[WorkerState]]:
         server = self.server
         nested = self._module.nested
         personal = server.personal_names() if server.personal else set()
         train = self._train_isolated if server.isolates_clients else self._train
-        for steps in self._round.client_groups(self._transport.rank):
+        outcomes = []
+        for steps in self._client_groups():
             outcomes.append(outcome := train(steps, start))
             self._rule_has_client = True
             yield self._store.loaded
@@ -320,6 +303,21 @@ class Federation:
                 if has_record or (nested.needs_showing and nested.has_items_of(slot.index)):
                     outcome.remembering.add(slot.index)
                 self._refuse_own_scheduler(slot)
+        self._store.loaded = []
+        self._share_reports(reports_of(outcomes))
+        self._fill_in_for_idle_processes()
+
+    def _client_groups(self) -> Iterator[dict[int, int]]:
+        """Those of this process, through all the round's cohorts."""
+        every = self._loop.accumulation()
+        for plan in self._rounds:
+            self._round = plan
+            self.server.turn = plan.turn
+            self.server.bill.steps |= {client: count / every for client, count in plan.steps.items()}
+            self._count_compute(plan.steps, plan.places)
+            if table := [(client, plan.starts[client], count) for client, count in plan.steps.items()]:
+                self._ledger.samples += self.source.plan.samples_in(*np.array(table).T)
+            yield from plan.client_groups(self._transport.rank)
 
     def _refuse_own_scheduler(self, slot: WorkerState) -> None:
         settings = slot.replica.settings

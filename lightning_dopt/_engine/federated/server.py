@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from lightning_dopt import arguments
-from lightning_dopt._engine.federated.costs import Bill, bytes_in
+from lightning_dopt._engine.federated.costs import Bill
 from lightning_dopt._engine.workers.state import Worker
 from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._stacks import move
@@ -15,7 +15,7 @@ class Server:
 
     Attributes:
         places: The process of each client in the round's cohort, in ascending order of the clients.
-        terms: The same for each of the round's terms in an exchange, by :meth:`term_of`.
+        terms: The same for each of the round's terms in an exchange, by ``cohort.term_of``.
         turn: The cohorts that have trained before the current one in this round.
         personal: Glob patterns of the entries that stay with their client.
         keeps_optimizers: Whether a client keeps its optimizer's state.
@@ -39,15 +39,6 @@ class Server:
         self.weight_of: Callable[[int], float] = lambda client: 1
         self.diverged: list[int] = []
         self._module = workers.module.root
-
-    def term_of(self, client: int, turn: int) -> int:
-        """It is the client's own number in the first cohort of a round, and never the server's."""
-        return client + turn * (self.clients + 1)
-
-    def model_bytes(self) -> int:
-        """What a client downloads."""
-        personal = self.personal_names()
-        return sum(bytes_in(vector.schema, without=personal) for vector in (self.weights, self.buffers))
 
     def personal_names(self) -> set[str]:
         return arguments.matching("personal", self.personal, self._module) if self.personal else set()

@@ -50,10 +50,13 @@ nav:
       - algorithms/gossip.md
       - algorithms/choco.md
       - algorithms/skewed-gossip.md
+      - algorithms/push-sum.md
       - algorithms/local-sgd.md
+      - algorithms/sparse-loco.md
       - algorithms/elastic.md
       - algorithms/parle.md
       - algorithms/fedavg.md
+      - algorithms/fedbuff.md
       - algorithms/scaffold.md
       - algorithms/robust.md
       - algorithms/private.md

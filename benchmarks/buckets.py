@@ -110,10 +110,10 @@ class Line:
     """Passes connections on to a server on loopback, as a context. Its ``state`` says how.
 
     When it is "cut" nothing gets through, when the server is "away" connections are closed, and with "errors" every
-    request is answered with 503.
+    request is answered with 503. When it is "torn", the server gets the headers of an upload and then the line's end.
     """
 
-    STATES = ("up", "cut", "away", "errors")
+    STATES = ("up", "cut", "away", "errors", "torn")
 
     def __init__(self, target: int) -> None:
         self._target = target
@@ -151,6 +151,11 @@ class Line:
                     client.sendall(
                         b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
                     )
+                if state == "torn" and data.startswith(b"PUT"):
+                    server.sendall(b"".join(data.partition(b"\r\n\r\n")[:2]))
+                    server.shutdown(socket.SHUT_WR)
+                    while server.recv(2**16):
+                        pass
                 if not data or state != "up":
                     return
                 (server if source is client else client).sendall(data)

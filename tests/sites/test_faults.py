@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import lightning_dopt as dopt
 from benchmarks import buckets, site_chaos
-from lightning_dopt._engine.sites.store import Store
+from lightning_dopt._engine.sites.store import Store, StoreError
 from tests.engine.toys import Stream, UnfreezeBody, assert_same, distance, fit, loader, warnings_about
 from tests.sites.support import SIZES, At, Learner, members, plain_run, site, wait_until
 
@@ -185,6 +185,19 @@ def test_a_store_that_fails_for_a_while_costs_nothing_and_for_long_is_named(star
         for_good = [At(3, partial(line.set, "cut"))]
         job = partial(site, "lima", f"{url}-2", rule={"timeout": 3}, sites={"storage_options": line.options})
         assert f"the store {url}-2" in start(partial(job, callbacks=for_good)).outcome()[1]
+
+
+def test_an_upload_that_is_cut_off_after_its_headers_leaves_no_file(start, bucket, s3_port):
+    def upload():
+        once = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+        with pytest.raises(StoreError):
+            Store(url, line.options | once, patience=0).create("commit.json", b"{}")
+        return Store(url, options, patience=5).read("commit.json", 100)
+
+    url, options = bucket
+    with buckets.Line(s3_port) as line:
+        line.set("torn")
+        assert start(upload).result() is None
 
 
 SPOILERS = {

@@ -1,6 +1,8 @@
 """A folder or a bucket, in which a file appears whole or not at all. Calls that fail are tried again."""
 
+import base64
 import errno
+import hashlib
 import os
 import threading
 import time
@@ -127,7 +129,11 @@ class Store:
     def _write(self, name: str, content: bytes, once: bool) -> None:
         path = self._path(name)
         if not isinstance(self._system, LocalFileSystem):
-            self._system.pipe_file(path, content, **({"mode": "create"} if once else {}))
+            options = {"mode": "create"} if once else {}
+            if "s3" in self._system.protocol:  # or some servers store an empty file for a writer who is cut off
+                digest = hashlib.md5(content, usedforsecurity=False).digest()
+                options["ContentMD5"] = base64.b64encode(digest).decode()
+            self._system.pipe_file(path, content, **options)
             return
         os.makedirs(os.path.dirname(path), exist_ok=True)
         partial = f"{path}.{uuid.uuid4().hex}.partial"

@@ -13,7 +13,7 @@ import yaml
 from torch import nn
 
 import lightning_dopt as dopt
-from tests.algorithms.problem import Regression, fit, flat, samples
+from tests.strategies.problem import Regression, fit, flat, samples
 
 ROUNDS = [dopt.LocalSGD, dopt.DiLoCo, dopt.ElasticAveraging, dopt.Parle]
 GROUPED = [dopt.DecentralizedSGD, *ROUNDS]

@@ -14,10 +14,10 @@ from benchmarks.jobs import Job
 from benchmarks.workloads import Samples, Workload
 from lightning_dopt._engine.comm.wire import Packets, decoded, pieces_of
 from lightning_dopt.codecs import checked
-from tests.algorithms.own_rules import Signs
-from tests.algorithms.plain_codecs import PLAIN, top
 from tests.cluster.runs import needs_hosts
-from tests.engine.toys import Net, fit
+from tests.strategies.own_rules import Signs
+from tests.strategies.plain_codecs import PLAIN, top
+from tests.support.toys import Net, fit
 
 OURS = {"int8": checked("codec", "int8"), "int4": checked("codec", "int4"), "top": dopt.TopK(0.3)}
 each_of_ours = pytest.mark.parametrize("name", OURS)

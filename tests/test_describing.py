@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import lightning_dopt as dopt
 from tests.conformance.cases import every_case
-from tests.engine.toys import Net, fit
+from tests.support.toys import Net, fit
 
 
 @pytest.mark.parametrize(

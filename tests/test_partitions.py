@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from lightning_dopt import Dirichlet, FedAvg, LabelShards, LocalSGD, Parle, Partition
-from tests.algorithms.problem import Regression, everywhere
+from tests.strategies.problem import Regression, everywhere
 from tests.support.training import quiet_trainer
 
 either_partition = pytest.mark.parametrize("partition", [Dirichlet(0.3), LabelShards(2)], ids=["dirichlet", "shards"])

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import ArrowStyle
 
 from lightning_dopt import DecentralizedSGD, TrafficMonitor, plotting
-from tests.engine.toys import Scored, fit, loader
+from tests.support.toys import Scored, fit, loader
 
 ACCURACY = [{"step": 5, "acc": 0.5}, {"step": 20, "acc": 0.7}, {"step": 30, "acc": 0.9}]
 TRAFFIC = [{"step": 10, "seconds": 4.0, "dopt/bytes_sent": 100}, {"step": 20, "seconds": 6.0, "dopt/bytes_sent": 300}]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from scipy.optimize import lsq_linear
 
 from lightning_dopt.projection import gram, project_gem
-from tests.algorithms.solver import projected
+from tests.strategies.solver import projected
 from tests.support.processes import on_processes
 
 margins = pytest.mark.parametrize("margin", [0, 0.5])

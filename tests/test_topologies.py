@@ -9,8 +9,8 @@ import torch
 
 from lightning_dopt import DecentralizedSGD
 from lightning_dopt.topologies import Base2, Matrices, OnePeer, Ring, Topology
-from tests.algorithms import graphs
-from tests.algorithms.problem import assert_same, fit, samples
+from tests.strategies import graphs
+from tests.strategies.problem import assert_same, fit, samples
 
 SIZES = range(1, 18)
 HALVES = [[0.5, 0.5], [0.5, 0.5]]

@@ -1,1 +1,1 @@
-"""The only place that touches Lightning's private names. tests/test_canaries.py checks each of them."""
+"""The only place that touches Lightning's private names. tests/_lightning/test_canaries.py checks each of them."""

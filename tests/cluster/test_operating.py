@@ -15,8 +15,8 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_dopt import LocalSGD, load_workers
-from tests.engine.toys import Net, Scored, assert_same, fit, loader, trained
 from tests.support.processes import on_processes
+from tests.support.toys import Net, Scored, assert_same, fit, loader, trained
 
 
 class Unlucky(Scored):

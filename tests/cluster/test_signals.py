@@ -16,8 +16,8 @@ from benchmarks.chaos import STRATEGIES, Classifier, play, train, wait_until
 from benchmarks.chaos import run as run_on
 from lightning_dopt._engine.comm import agreement
 from tests.cluster.runs import STEPS, assert_same, before_step, outcomes_of, saved, send_self, unbroken
-from tests.engine.toys import Net, fit
 from tests.support.processes import on_processes
+from tests.support.toys import Net, fit
 
 
 def stop_and_save(processes, strategy, *callbacks, model=None, steps=STEPS):

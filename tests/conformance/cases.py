@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import lightning_dopt as dopt
-from tests.algorithms.own_rules import Choco, Dithered, Restless, Scaffold
-from tests.engine.toys import MOMENTUM, Net, fit, samples
+from tests.strategies.own_rules import Choco, Dithered, Restless, Scaffold
+from tests.support.toys import MOMENTUM, Net, fit, samples
 
 WORKERS = 4
 

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.engine.toys import ADAM, Manual, Net, Sparse, Stream, UnfreezeBody, float16_with_scaler, loader, samples
+from tests.support.toys import ADAM, Manual, Net, Sparse, Stream, UnfreezeBody, float16_with_scaler, loader, samples
 
 
 @dataclass

@@ -8,7 +8,7 @@ import pytest
 import lightning_dopt
 from tests.conformance.cases import CASES, every_case
 from tests.conformance.features import FEATURES
-from tests.engine.toys import fit, score, state_of
+from tests.support.toys import fit, score, state_of
 
 WAYS_OUT = {"1 per process": {"workers": 1}, "`partition=None` and `scoping`": {"partition": None, "scoping": 0.1}}
 

@@ -10,7 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_dopt import load_workers
 from tests.conformance.cases import WORKERS, every_case
-from tests.engine.toys import (
+from tests.support.processes import on_processes
+from tests.support.toys import (
     ADAM,
     Net,
     SaveAfterBatches,
@@ -24,7 +25,6 @@ from tests.engine.toys import (
     state_of,
     trained,
 )
-from tests.support.processes import on_processes
 
 
 def train(case, module=None, **options):

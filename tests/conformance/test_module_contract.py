@@ -13,8 +13,8 @@ from torchmetrics import SumMetric
 
 from lightning_dopt import load_workers
 from tests.conformance.cases import CASES, WORKERS, every_case
-from tests.engine.toys import ADAM, MOMENTUM, Net, assert_same, distance, fit, loader, shards, state_of, trained
 from tests.support.processes import on_processes
+from tests.support.toys import ADAM, MOMENTUM, Net, assert_same, distance, fit, loader, shards, state_of, trained
 
 ROUNDS = [name for name, case in CASES.items() if case.in_rounds and not case.is_private]
 

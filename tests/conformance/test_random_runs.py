@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 import lightning_dopt as dopt
-from tests.algorithms.own_rules import Choco, Dithered, Restless, Scaffold, Signs
 from tests.conformance.cases import Case
-from tests.engine.toys import ADAM, MOMENTUM, SGD, SaveAfterBatches, Scored, assert_same, fit, loader, state_of
+from tests.strategies.own_rules import Choco, Dithered, Restless, Scaffold, Signs
 from tests.support.processes import first_of
+from tests.support.toys import ADAM, MOMENTUM, SGD, SaveAfterBatches, Scored, assert_same, fit, loader, state_of
 
 SEEDS = range(*map(int, os.environ.get("DRAWS", "0:20").split(":")))
 GROUPS = {"group_size": [1, 1, 2]}

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dopt import _flat
-from tests.engine.toys import fit, state_of
 from tests.support import standin
 from tests.support.processes import on_processes
+from tests.support.toys import fit, state_of
 
 WIDTH, DEPTH = 384, 4
 MODEL_BYTES = 4 * DEPTH * WIDTH * (WIDTH + 1)

@@ -7,7 +7,7 @@ import torch
 
 import lightning_dopt as dopt
 from tests.device.support import Wide, costs_of, rows, stock
-from tests.engine.toys import fit
+from tests.support.toys import fit
 
 SLACK = 0.1
 one_peer = partial(dopt.DecentralizedSGD, "one_peer")

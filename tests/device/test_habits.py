@@ -17,8 +17,8 @@ import lightning_dopt as dopt
 from lightning_dopt._engine.comm.transport import backend_for
 from tests.conformance.cases import CASES
 from tests.device.support import Wide, costs_of, fit_there, on_standin, rows
-from tests.engine.toys import Net, Scored, assert_same, distance, fit, loader, trained, warnings_about
 from tests.support import standin
+from tests.support.toys import Net, Scored, assert_same, distance, fit, loader, trained, warnings_about
 
 # Frozen weights
 

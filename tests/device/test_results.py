@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import lightning_dopt as dopt
 from tests.conformance.cases import CASES, WORKERS
 from tests.device.support import fit_there, on_standin, stock
-from tests.engine.toys import ADAM, Net, SaveAfterBatches, Scored, assert_same, fit, loader, state_of, trained
 from tests.support import standin
+from tests.support.toys import ADAM, Net, SaveAfterBatches, Scored, assert_same, fit, loader, state_of, trained
 
 
 def module():

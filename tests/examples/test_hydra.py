@@ -6,8 +6,8 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 import lightning_dopt as dopt
-from tests.engine.toys import MOMENTUM, Net, assert_same, trained
 from tests.examples.conftest import EXAMPLES
+from tests.support.toys import MOMENTUM, Net, assert_same, trained
 
 
 def spec(name, **arguments):

@@ -17,8 +17,8 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 import lightning_dopt as dopt
 from benchmarks.chaos import STRATEGIES, Classifier, train, trainer_for
 from tests.conformance.cases import CASES
-from tests.engine.toys import ADAM, Net, fit, loader, state_of
 from tests.support.processes import free_port
+from tests.support.toys import ADAM, Net, fit, loader, state_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 GPUS = min(torch.cuda.device_count(), 4)

@@ -1,0 +1,89 @@
+"""Everything is a shard. docs/gpus.md has the same figures."""
+
+import weakref
+from functools import partial
+from itertools import accumulate
+from unittest import mock
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import lightning_dopt as dopt
+from tests._engine.sharded.support import Block, Blocks, on_shared_processes
+from tests._engine.test_costs import events_of, profiler
+from tests.cluster.calls import recording
+from tests.support.processes import on_processes
+from tests.support.toys import fit, loader
+
+DEPTH = 16
+diloco = partial(dopt.DiLoCo, period=2, group_size=2)
+gossip = partial(dopt.DecentralizedSGD, group_size=2)
+
+
+class Deep(Blocks):
+    def __init__(self):
+        super().__init__(width=192, hidden=192)
+        self.blocks = nn.ModuleList(Block(192, 192) for _ in range(DEPTH)).double()
+
+
+def peak_of(strategy):
+    """The most memory in tensors, in models, with a validation between two rounds."""
+    with torch.device("meta"):
+        module = Deep()
+    with profiler() as finished:
+        fit(module, strategy(shard=True), None, loader(8), devices=4, max_steps=3, val_check_interval=3)
+    return max(accumulate(size for _, size in events_of(finished))) / sum(8 * p.numel() for p in module.parameters())
+
+
+@pytest.mark.parametrize(
+    ("strategy", "shards", "added"),
+    [(dopt.AllReduceSGD, 4, 0), (gossip, 2, 4), (diloco, 2, 4), (partial(diloco, compression="int4"), 2, 5.5)],
+    ids=["all-reduce", "gossip", "DiLoCo", "DiLoCo in int4"],
+)
+def test_a_process_holds_its_share_and_a_few_units(strategy, shards, added):
+    """Adam's weights, gradients and moments are four models."""
+    peak = max(on_processes(4, partial(peak_of, strategy)))
+    assert 4 / shards <= peak <= (4 + added) / shards + 6 / DEPTH
+
+
+def test_the_link_between_groups_carries_what_it_does_without_shards():
+    class Recording(pl.Callback):
+        @dopt.base.ignores_weights
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                self.context = recording()
+                self.record = self.context.__enter__()
+            else:
+                self.context.__exit__(None, None, None)
+                self.simulated = trainer.strategy.world.traffic.bytes_per_worker
+
+    def sent(shard):
+        fit(Blocks(), diloco(compression="int4", shard=shard), devices=4, max_steps=2, callbacks=[seen := Recording()])
+        group = torch.distributed.get_rank() // 2
+        crossing = [call.nbytes for call in seen.record.calls if call.kind == "send" and call.peer // 2 != group]
+        return sum(crossing), seen.simulated
+
+    first, second, *_ = on_shared_processes(4, {shard: partial(sent, shard) for shard in (False, True)})
+    assert second[False][0] == 0 < second[True][0]
+    assert first[True][0] + second[True][0] == pytest.approx(first[False][0], rel=0.03)
+    assert first[True][1] == pytest.approx(first[False][1])
+
+
+def test_a_save_gathers_one_tensor_at_a_time():
+    def run():
+        gathered, all_gather = [], DTensor.full_tensor
+
+        def counted(tensor):
+            assert all(earlier() is None for earlier in gathered)
+            gathered.append(weakref.ref(whole := all_gather(tensor)))
+            return whole
+
+        trainer = fit(Blocks(), dopt.AllReduceSGD(shard=True), devices=2, max_steps=1)
+        with mock.patch.object(DTensor, "full_tensor", counted):
+            trainer.save_checkpoint("whole.ckpt")
+        return len(gathered)
+
+    assert on_processes(2, run) == [3 * len(list(Blocks().parameters()))] * 2

@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib.metadata
 import logging
 import os
 
@@ -12,7 +13,9 @@ import torch
 from lightning.fabric.utilities import registry
 
 torch.set_num_threads(1)  # pytest's warning filters have loaded torch before the variable was set
-registry.entry_points = functools.cache(registry.entry_points)  # or every Trainer reads all installed packages
+# Or every Trainer, and every process that joins a group, reads all installed packages.
+registry.entry_points = importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
+importlib.metadata.entry_points(group="torch.distributed.backends")
 
 
 @pytest.fixture(autouse=True)

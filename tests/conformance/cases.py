@@ -1,7 +1,9 @@
 """The strategies under test. A new algorithm joins the whole suite with one line in `CASES`."""
 
 import copy
+import os
 from functools import cache, partial
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +20,8 @@ WORKERS = 4
 def _opposed_task():
     """A memory whose targets have the other sign, so that its gradient conflicts with training's."""
     memory = dopt.EpisodicMemory(per_task=8)
-    fit(Net(), dopt.GEM(memory=memory, workers=1), DataLoader(samples(8, seed=5, sign=-0.1), batch_size=8))
+    with mock.patch.dict(os.environ, LOCAL_RANK="0", WORLD_SIZE="1"):  # it may first be needed in a forked process
+        fit(Net(), dopt.GEM(memory=memory, workers=1), DataLoader(samples(8, seed=5, sign=-0.1), batch_size=8))
     return memory
 
 

@@ -2,6 +2,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+import s3fs  # noqa: F401 - loaded once, and not in every forked site
 
 from benchmarks import buckets
 from benchmarks.site_chaos import Site

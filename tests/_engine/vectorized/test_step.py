@@ -359,7 +359,7 @@ def with_step(step, kind=Net):
 
 RECURRENT = nn.GRU(1, 1).double()
 REFUSED = {
-    "item": (lambda self, loss: loss / loss.item(), r"`.*loss\.item\(\).*test_vectorize\.py, line \d+"),
+    "item": (lambda self, loss: loss / loss.item(), r"`.*loss\.item\(\).*test_step\.py, line \d+"),
     "a branch": (lambda self, loss: loss if loss > 0 else -loss, "`.*if loss > 0.*torch.where"),
     "the worker": (lambda self, loss: loss * self.worker, "reads `current_worker`"),
     "recomputing": (
@@ -391,7 +391,7 @@ def test_a_step_that_cannot_be_batched_is_refused_before_any_weight_changes(step
     module = with_step(step)
     with pytest.raises(RuntimeError, match=f"{message}.*`vectorize=False`") as raised:
         fit(module, gossip(vectorize=True))
-    assert re.search(r"(test_vectorize|toys)\.py, line \d+", str(raised.value))
+    assert re.search(r"(test_step|toys)\.py, line \d+", str(raised.value))
     assert (".item()` and an `if`" in str(raised.value)) == (step in (REFUSED["item"][0], REFUSED["a branch"][0]))
     assert_same(state_of(module), state_of(Net()))
 

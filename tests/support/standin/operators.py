@@ -6,7 +6,6 @@ from numbers import Number
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.support.standin.memory import (
     CPU_KERNEL,
@@ -34,11 +33,26 @@ _WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"
 _ALSO_WHOLE = {*_COPIES, "clone", "_lazy_clone", "convolution", "convolution_backward"}
 
 
+def _leaves(value):
+    """Operators take only lists, tuples and dicts. torch's pytrees would double the time of a run."""
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in _leaves(each)]
+    return _leaves(list(value.values())) if isinstance(value, dict) else [value]
+
+
+def _map_tensors(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_map_tensors(function, each) for each in value])
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, each) for key, each in value.items()}
+    return function(value) if isinstance(value, Tensor) else value
+
+
 def _check_devices(op, name, args, kwargs):
     values = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     for argument in op._schema.arguments if name not in _COPIES else ():
         written = argument.alias_info is not None and argument.alias_info.is_write
-        for value in tree_leaves(values.get(argument.name)):
+        for value in _leaves(values.get(argument.name)):
             if isinstance(value, _Generator) and value._cdata not in _device_generators:
                 raise RuntimeError(f"{op} on {DEVICE} got a generator of the cpu.")
             if isinstance(value, Tensor) and name in _HOST_INDICES and argument.name == "indices":
@@ -64,8 +78,8 @@ def _run(op, *args, **kwargs):
     if "device" in kwargs and target.type == NAME:
         kwargs["device"] = torch.device("cpu")
 
-    views = {id(each): (each, host_view(each)) for each in tree_leaves((args, kwargs)) if on_device(each)}
-    args, kwargs = tree_map(lambda each: views[id(each)][1] if id(each) in views else each, (args, kwargs))
+    views = {id(each): (each, host_view(each)) for each in _leaves((args, kwargs)) if on_device(each)}
+    args, kwargs = _map_tensors(lambda each: views[id(each)][1] if id(each) in views else each, (args, kwargs))
     # The 2 of `x % 2` arrives as a number, where this overload wants a tensor.
     declared = zip(op._schema.arguments, args, strict=False)
     unwrapped = any(str(argument.type) == "Tensor" and isinstance(value, Number) for argument, value in declared)
@@ -85,20 +99,27 @@ def _run(op, *args, **kwargs):
                 return device_view(output, device_storage(output.untyped_storage(), source.block))
         return device_view(output) if target.type == NAME else output
 
-    return tree_map_only(Tensor, back, result)
+    return _map_tensors(back, result)
+
+
+def _operators():
+    for qualified in torch._C._dispatch_get_all_op_names():
+        space, _, full = qualified.partition("::")
+        name, _, overload = full.partition(".")
+        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
+        if space == "aten" and (has("CPU") or full in _ALSO_WHOLE) and not has("CompositeImplicitAutograd"):
+            yield full, getattr(getattr(_aten, name), overload or "default")
+
+
+_OPERATORS = dict(_operators())  # looked up once, and not in every forked process
 
 
 def register_operators():
     fallback, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([fallback, kernels])
     fallback.fallback(_run, "PrivateUse1")
-    for qualified in torch._C._dispatch_get_all_op_names():
-        space, _, full = qualified.partition("::")
-        name, _, overload = full.partition(".")
-        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
-        if space == "aten" and (has("CPU") or full in _ALSO_WHOLE) and not has("CompositeImplicitAutograd"):
-            op = getattr(getattr(_aten, name), overload or "default")
-            kernels.impl(full, functools.partial(_run, op), "PrivateUse1")
+    for name, op in _OPERATORS.items():
+        kernels.impl(name, functools.partial(_run, op), "PrivateUse1")
 
 
 # What torch does not send through its dispatcher

@@ -1,7 +1,8 @@
 """Arguments that are declared once, with their range, and checked as users type them.
 
 A check takes an argument's name and its value. It returns the value in its canonical form, or raises an error that
-names the argument.
+names the argument. An argument's type is ``Annotated[type, check]``. ``partitions``, ``codecs``, ``fragments`` and
+``sites`` have further types, and ``topologies.TopologyLike`` is for ``Topology.of``.
 """
 
 import difflib
@@ -175,14 +176,23 @@ def one_of(*options: str) -> Check:
 
 
 Count = Annotated[int, count]
+"""A whole number from 1. Like the other types, it may be written ``Count | None``."""
 Size = Annotated[int, size]
+"""A ``Count`` of up to ten million."""
 CountOrZero = Annotated[int, partial(count, minimum=0)]
+"""A whole number from 0."""
 Positive = Annotated[float, real]
+"""A finite number above 0."""
 NotNegative = Annotated[float, within("[0, inf)")]
+"""A finite number from 0."""
 Speeds = Annotated[list[float], reals]
+"""A positive number for each worker."""
 Flag = Annotated[bool, flag]
+"""True or False."""
 Patterns = Annotated[list[str], patterns]
+"""Glob patterns."""
 OptimizerFactory = Annotated[Callable[[Iterable], torch.optim.Optimizer], optimizer_factory]
+"""A callable from parameters to an optimizer."""
 
 
 def parameters_of(kind: type) -> dict[str, inspect.Parameter]:

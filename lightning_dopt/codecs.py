@@ -213,3 +213,4 @@ def checked(name: str, value: Any) -> torch.dtype | Codec | None:
 
 
 Compression = Annotated[str | torch.dtype | Codec | None, checked]
+"""The type of a ``compression`` argument."""

@@ -19,6 +19,7 @@ def _checked(name: str, value: Any) -> int | list[list[str]]:
 
 
 Fragments = Annotated[int | list[list[str]], _checked]
+"""The type of a ``fragments`` argument."""
 
 
 def count_of(fragments: int | list[list[str]]) -> int:

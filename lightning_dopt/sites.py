@@ -71,3 +71,4 @@ def _checked(name: str, value: Any) -> Sites:
 
 
 SitesLike = Annotated[Sites, _checked]
+"""The type of a ``sites`` argument."""

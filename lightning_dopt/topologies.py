@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dopt import arguments
+from lightning_dopt import _matrices, arguments
 from lightning_dopt._graphs import is_networkx, neighbours_in
 
 __all__ = [
@@ -37,7 +36,6 @@ __all__ = [
 
 _Edge = tuple[int, int, float]
 _LONGEST_GUESSED_CYCLE = 32
-_TO_GRAPH = " For an adjacency matrix or an edge list, pass `topologies.Graph(...)`, which works out the weights."
 
 
 class Topology(ABC):
@@ -109,14 +107,16 @@ class Topology(ABC):
 
     def _sparse(self, workers: int, exchange: int) -> sparse.csr_array:
         name = f"The matrix of {type(self).__name__} for exchange {exchange}"
-        return _sized(_stochastic(self.matrix(workers, exchange), name, not self.is_balanced), workers, name)
+        return _matrices.sized(
+            _matrices.stochastic(self.matrix(workers, exchange), name, not self.is_balanced), workers, name
+        )
 
     def _known_cycle(self, workers: int) -> int | None:
         """The cycle, where it is no guess, so that the matrices can be kept."""
         return None
 
     def _check(self, workers: int) -> None:
-        _check_connected([self._sparse(workers, t) for t in range(self.cycle(workers))])
+        _matrices.require_connected([self._sparse(workers, t) for t in range(self.cycle(workers))])
 
     def __repr__(self) -> str:
         return next((name for name, kind in NAMES.items() if kind is type(self)), type(self).__name__)
@@ -217,7 +217,7 @@ class Graph(_Graph):
             graph, None if workers is None else arguments.size("workers", workers), self.directed
         )
         self.workers = len(self._near)
-        self.is_balanced = _is_balanced(self._from_edges(self.workers, 0))
+        self.is_balanced = _matrices.is_balanced(self._from_edges(self.workers, 0))
         self._check(self.workers)
 
     @override
@@ -233,7 +233,7 @@ class Graph(_Graph):
 
     @override
     def _check(self, workers: int) -> None:
-        _check_connected([self._sparse(workers, 0)])
+        _matrices.require_connected([self._sparse(workers, 0)])
 
     def __repr__(self) -> str:
         ends = sum(map(len, self._near))
@@ -339,11 +339,13 @@ class Matrices(Topology):
         if len(matrices) == 0:
             raise ValueError("`topology` is an empty list.")
         names = [f"Mixing matrix {i}" for i in range(len(matrices))] if len(matrices) > 1 else ["The mixing matrix"]
-        balanced = [_stochastic(matrix, name, directed) for matrix, name in zip(matrices, names, strict=True)]
-        self._matrices = [_sized(matrix, len(balanced[0]), name) for matrix, name in zip(balanced, names, strict=True)]
+        balanced = [_matrices.stochastic(matrix, name, directed) for matrix, name in zip(matrices, names, strict=True)]
+        self._matrices = [
+            _matrices.sized(matrix, len(balanced[0]), name) for matrix, name in zip(balanced, names, strict=True)
+        ]
         self.workers = len(balanced[0])
-        self.is_balanced = all(map(_is_balanced, self._matrices))
-        _check_connected(self._matrices)
+        self.is_balanced = all(map(_matrices.is_balanced, self._matrices))
+        _matrices.require_connected(self._matrices)
 
     @override
     def matrix(self, workers: int, exchange: int = 0) -> Tensor:
@@ -363,89 +365,7 @@ class Matrices(Topology):
 
 
 def _tensor(matrix: sparse.csr_array, workers: int) -> Tensor:
-    return torch.from_numpy(_sized(matrix.toarray(), workers, "The mixing matrix").toarray())
-
-
-def _sized(matrix: np.ndarray, workers: int, name: str) -> sparse.csr_array:
-    if len(matrix) != workers:
-        raise ValueError(
-            f"{name} is {len(matrix)} x {len(matrix)}, but it must be {workers} x {workers}: one row for each worker"
-            " (for each group, with `group_size`)."
-        )
-    return sparse.csr_array(matrix)
-
-
-def _is_balanced(matrix: sparse.csr_array) -> bool:
-    return bool(abs(matrix.sum(axis=1) - 1).max() < 2e-9)
-
-
-def _stochastic(matrix: Any, name: str, directed: bool) -> np.ndarray:
-    array = _weights_in(matrix, name)
-    return _by_columns(array, name) if directed else _balanced(array, name)
-
-
-def _by_columns(array: np.ndarray, name: str) -> np.ndarray:
-    sums = array.sum(0)
-    for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():
-        hint = " Its rows sum to one, so transpose it." if (abs(array.sum(1) - 1) < 0.01).all() else ""
-        hint = hint or " For an adjacency matrix or an edge list, pass `topologies.Graph(..., directed=True)`."
-        raise ValueError(
-            f"{name} has the shares that worker {k} gives in its column, which sums to {sums[k]:.4g}.{hint}"
-        )
-    for k in np.flatnonzero(array.sum(1) == 0).tolist():
-        raise ValueError(f"{name} leaves worker {k} with nothing. Give it a share of its own.")
-    return array / sums
-
-
-def _weights_in(matrix: Any, name: str) -> np.ndarray:
-    rows = matrix.tolist() if isinstance(matrix, Tensor | np.ndarray) else matrix
-    try:
-        for k, row in enumerate(rows):
-            if len(row) != len(rows):
-                raise IndexError(
-                    f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.{_TO_GRAPH}"
-                )
-        array = np.array([row.tolist() if isinstance(row, Tensor) else row for row in rows], dtype=np.float64)
-    except IndexError as error:
-        raise ValueError(str(error)) from None
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.") from None
-    if array.ndim != 2:
-        raise ValueError(f"{name} must be rows of numbers, not {matrix!r}.")
-    if places := np.argwhere(~(array >= 0) | np.isinf(array)).tolist():
-        k, j = places[0]
-        raise ValueError(f"{name} has {array[k, j]} in row {k}, column {j}. Weights must be finite and not negative.")
-    return array
-
-
-def _balanced(array: np.ndarray, name: str) -> np.ndarray:
-    """As a doubly stochastic matrix."""
-    for line, sums in (("row", array.sum(1)), ("column", array.sum(0))):
-        for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():
-            hint = _TO_GRAPH if np.isin(array, (0, 1)).all() else ""
-            if line == "column" or (abs(array.sum(0) - 1) < 0.01).all():
-                hint = " Rows and columns must both sum to one. `topologies.Graph(matrix > 0)` finds such weights."
-                hint += " `PushSumSGD` needs only the columns to."
-            raise ValueError(f"{name} is not doubly stochastic: {line} {k} sums to {sums[k]:.4g}, not to 1.{hint}")
-    for _ in range(10_000):  # Sinkhorn's iteration
-        if max(abs(array.sum(0) - 1).max(), abs(array.sum(1) - 1).max()) < 1e-14 * math.sqrt(len(array)):
-            return array
-        array /= array.sum(0, keepdims=True)
-        array /= array.sum(1, keepdims=True)
-    errors = abs(array.sum(0) - 1)
-    if errors.max() > 1e-9:
-        raise ValueError(f"{name} can't be rebalanced to be doubly stochastic. Check column {errors.argmax()}.")
-    return array
-
-
-def _check_connected(matrices: Sequence[sparse.csr_array]) -> None:
-    count, labels = connected_components(sum(matrices[1:], matrices[0]), connection="strong")
-    if count > 1:
-        parts = sorted(np.flatnonzero(labels == label).tolist() for label in range(count))
-        raise ValueError(
-            f"The graph is disconnected, or not strongly connected: its {count} parts {', '.join(map(str, parts[:8]))}"
-            f"{', ...' if count > 8 else ''} would never reach a consensus. Add edges between them."
-        )
+    return torch.from_numpy(_matrices.sized(matrix.toarray(), workers, "The mixing matrix").toarray())
 
 
 NAMES: dict[str, type[Topology]] = {

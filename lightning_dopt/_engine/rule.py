@@ -12,7 +12,7 @@ from lightning_dopt.vector import Vector
 
 
 class Rule:
-    """Workers that train apart. Every hook runs with gradients off."""
+    """What a ``WorkerStrategy`` may override. Hooks are called on every process, with gradients off."""
 
     workers: int | None = None
     partition: Any = None
@@ -24,13 +24,20 @@ class Rule:
     allow_repeats: bool = False
     shard: Any = False
     sites: Any = None
+    """A rule with rounds may declare it as an argument of the type ``sites.SitesLike``. See ``world.rounds``."""
 
     can_shard: bool = False
     """True if the rule is right when each process of a group has only a shard of every vector."""
     same_start: bool = True
-    """False if each worker is to draw its trainable weights anew, after :meth:`start`. A resume ignores it."""
+    """False if each worker is to draw its trainable weights anew, after :meth:`start`. A resume ignores it.
+
+    A worker's own state that is like the weights follows them.
+    """
     synchronous_steps: float = 0
-    """For this many steps all workers share one set of weights, and average their gradients. It may be ``math.inf``."""
+    """For this many steps all workers share one set of weights, and average their gradients. It may be ``math.inf``.
+
+    After a finite number, state that is like the weights starts again from them.
+    """
     runs_backward: bool = True
     """False if the rule always gives ``batch.train`` an estimate."""
     needs_automatic_optimization: bool = False
@@ -51,7 +58,10 @@ class Rule:
         "same_start",
         "shard",
     )
-    """The arguments that only say where and how the work is done. No saved state depends on them."""
+    """The arguments that only say where and how the work is done. No saved state depends on them.
+
+    A resume does not blame them for state that it drops.
+    """
     unsaved_attributes: Collection[str] = ()
     """Attributes, of the rule or of the module, that change during a run and may start afresh in a resume."""
     seed_arguments: Collection[str] = ("seed",)

@@ -194,6 +194,14 @@ def test_a_strategy_is_one_short_file():
     assert max(sizes.values()) <= 200
 
 
+def test_tests_mirror_the_source():
+    tests = PACKAGE.parent / "tests"
+    folders = {module.parent for module in MODULES}
+    assert [folder for folder in folders if not any((tests / folder).glob("test_*.py"))] == []
+    rules = [module for module in ON_THE_PUBLIC_API if module.stem not in ("__init__", "graph")]
+    assert [rule for rule in rules if not (tests / rule.parent / f"test_{rule.name}").exists()] == []
+
+
 def test_the_public_names_are_all_there():
     strategies = "AllReduceSGD DecentralizedSGD LocalSGD DiLoCo ElasticAveraging Parle FedAvg RandomSearch GEM AGEM"
     strategies += " ChocoSGD QuasiGlobalSGD GradientTracking Scaffold PrivateFedAvg ExperienceReplay"

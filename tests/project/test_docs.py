@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import griffe
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -11,13 +12,12 @@ from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dopt import DiLoCo, WorkerStrategy, base
-from lightning_dopt._engine.rule import Rule
+from lightning_dopt import DiLoCo, WorkerStrategy, arguments, base
 from tests.strategies import plain, problem
 from tests.support.toys import ADAM, Net, SaveAfterBatches, assert_same, trained
 
 ROOT = Path(__file__).parents[2]
-PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+PAGES = {str(path.relative_to(ROOT)): path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 
 
 def blocks(page, language):
@@ -106,15 +106,17 @@ def test_the_federated_rule_follows_its_equations(processes):
     assert_same({name: consensus[name] for name in plain.SHAPES}, plain.named(c), 1e-9)
 
 
-def test_every_public_tool_is_in_the_manual():
-    text = PAGES["docs/tools.md"].read_text(encoding="utf-8")
-    tools = [getattr(base, name) for name in base.__all__ if name not in ("WorkerStrategy", "Monitor", "PerWorker")]
-    members = {
-        name for kind in tools for each in getattr(kind, "__mro__", ()) if each is not dict for name in vars(each)
-    }
-    members |= {*vars(Rule), *vars(WorkerStrategy), *vars(base.Monitor), *base.__all__}
-    members -= {*dir(pl.Callback), "workers", "partition", "seed", "checkpoints"}
-    assert {name for name in members if not name.startswith("_") and not re.search(rf"[`.@]{name}\b", text)} == set()
+def test_every_public_tool_has_a_docstring_for_the_reference():
+    package = griffe.load("lightning_dopt", search_paths=[ROOT])
+    tools = [package["base"][name] for name in base.__all__ if name != "WorkerStrategy"]
+    tools += [package["_engine.rule.Rule"], package["_engine.federated.rule.FederatedRule"]]
+    inherited = {*dir(pl.Callback), *dir(dict), *arguments.parameters_of(WorkerStrategy)}
+    missing = [tool.name for tool in tools if not tool.docstring]
+    for tool in tools:
+        for name, member in tool.members.items():
+            if not name.startswith("_") and name not in inherited and not member.docstring:
+                missing += [] if f"{name}:" in tool.docstring.value else [f"{tool.name}.{name}"]
+    assert missing == []
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,6 +1,7 @@
-"""Installed outside the checkout, with nothing but its runtime dependencies, the package trains."""
+"""Installed outside the checkout, with nothing but its runtime dependencies, the package runs the README's examples."""
 
 import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
@@ -15,12 +16,8 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 SCRIPT = """
-import lightning.pytorch as pl
-from lightning.pytorch.demos.boring_classes import BoringModel
 import lightning_dopt
 
-trainer = pl.Trainer(strategy=lightning_dopt.DecentralizedSGD(workers=4), accelerator="cpu", devices=1, max_steps=3)
-trainer.fit(BoringModel())
 print("\\ntrained", trainer.global_step, lightning_dopt.__file__)
 try:
     import lightning_dopt.plotting
@@ -52,7 +49,7 @@ def files_in(folder):
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
 @pytest.mark.timeout(300)
-def test_a_wheel_and_a_git_url_give_the_same_package_and_it_trains(tmp_path):
+def test_a_wheel_and_a_git_url_give_the_same_package_which_runs_the_readme(tmp_path):
     source, site, from_git = tmp_path / "source", tmp_path / "site", tmp_path / "from_git"
     shutil.copytree(ROOT / "lightning_dopt", source / "lightning_dopt", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -69,7 +66,9 @@ def test_a_wheel_and_a_git_url_give_the_same_package_and_it_trains(tmp_path):
 
     [installed] = importlib.metadata.distributions(path=[str(site)])
     link_dependencies(installed.requires, site)
-    script = f"import sys; sys.path.append({str(site)!r})\n{SCRIPT}"
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    script = "\n".join([f"import sys; sys.path.append({str(site)!r})", *examples, SCRIPT])
     done = subprocess.run([sys.executable, "-I", "-S", "-c", script], capture_output=True, text=True)
-    assert f"trained 3 {site}" in done.stdout, done.stderr
+    assert f"trained 1000 {site}" in done.stdout, done.stderr
+    assert re.search(r"Accuracy: 9\d%", done.stdout)
     assert "[plots]" in done.stdout

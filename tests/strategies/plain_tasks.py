@@ -18,6 +18,7 @@ from tests.strategies.problem import (
     samples,
     shards_of,
 )
+from tests.strategies.solver import projected
 from tests.support.training import quiet_trainer
 
 WORKERS, STEPS, PER_TASK = 3, 4, 7
@@ -83,3 +84,7 @@ def plain_continual(seen, rule, clip=torch.inf):
             nn.utils.vector_to_parameters(theta.detach().clone(), model.parameters())
     assert sum(changed) >= 2, "the tasks hardly conflict, so the comparison would prove little"
     return flat(model)
+
+
+def gem_rule(memory, margin):
+    return lambda g, gradient_on, task, step: projected(g, torch.stack([gradient_on(m) for m in memory[:task]]), margin)

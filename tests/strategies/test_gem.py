@@ -1,4 +1,4 @@
-"""GEM, AGEM and GradientProjection against a plain loop that averages every task's gradient."""
+"""GEM and AGEM against a plain loop that averages every task's gradient."""
 
 from functools import partial
 
@@ -8,18 +8,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dopt import AGEM, GEM, AllReduceSGD, EpisodicMemory, GradientProjection, TrafficMonitor
-from tests.strategies.plain_tasks import ORIGIN, PER_TASK, STEPS, TASKS, learn, plain_continual, through
+from tests.strategies.plain_tasks import ORIGIN, PER_TASK, STEPS, TASKS, gem_rule, learn, plain_continual, through
 from tests.strategies.problem import (
     Regression,
     assert_same,
     everywhere,
 )
-from tests.strategies.solver import projected
 from tests.support.training import quiet_trainer
-
-
-def gem_rule(memory, margin):
-    return lambda g, gradient_on, task, step: projected(g, torch.stack([gradient_on(m) for m in memory[:task]]), margin)
 
 
 @pytest.mark.parametrize("processes", [1, 2, 3])
@@ -58,14 +53,6 @@ def test_the_layout_changes_neither_memory_nor_weights(kind):
         targets = {target.item() for _, target in task}
         assert [ORIGIN[target] for target in targets] == [index] * PER_TASK
         assert targets != set(TASKS[index].tensors[1][:PER_TASK, 0].tolist())
-
-
-@pytest.mark.parametrize(("strategy", "processes", "margin"), [("auto", 1, 0), ("ddp", 2, 0), ("ddp", 2, 0.5)])
-def test_the_callback_gives_gem_under_a_stock_strategy(strategy, processes, margin):
-    weights, memory, seen = learn(
-        processes, lambda memory: {"strategy": strategy, "callbacks": [GradientProjection(memory, margin=margin)]}
-    )
-    assert_same(weights, plain_continual(seen, gem_rule(memory, margin)), 1e-8)
 
 
 def callback_alone(memory):

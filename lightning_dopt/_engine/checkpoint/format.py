@@ -1,4 +1,54 @@
-"""The part of a checkpoint that is ours. docs/checkpoints.md describes it."""
+"""The part of a checkpoint that is ours, in format 3.
+
+``checkpoint["lightning_dopt"]`` is a dict of tensors and plain values:
+
+- ``format``, ``outline``: the number 3, and a CRC of all tensors' names and shapes.
+- ``run``: letters that name the run, through all its resumes.
+- ``algorithm``, ``workers``, ``group_size``, ``sharing``: the strategy's class name and counts. ``sharing`` is the
+  number of workers that share one set of weights at this step.
+- ``arguments``, ``declared``: the strategy's arguments as short texts, and the names of its state, with which a resume
+  says what it drops.
+- ``seed``, ``sampler_seed``: all random streams derive from these and the position, so no generator state is saved.
+- ``position``, ``exchanges``, ``exact``: epoch, batch, step, stage, and whether anybody has trained in that step;
+  exchanges so far; whether a resume is exact.
+- ``data``, ``metrics``: the first state of the user's samplers, each loader's ``places``, any order that the rule
+  chose, the calls of ``on_train_epoch_start`` that changed the data, and the latest callback metrics.
+- ``shapes``, ``buffer_shapes``, ``aliases``, ``late_buffers``: the shapes of parameters and buffers, tied names, and
+  the buffers that steps have registered.
+- ``trained``, ``trainable_at_start``, ``requires_grad``: the parameters that workers own, that were trainable when the
+  run began, and that are now.
+- ``edits``, ``attributes``: tensors and attributes that hooks have set for all workers.
+- ``nested``: the paths of the per-worker state that was found below the module's attributes. A worker's record lists
+  them too.
+- ``state``, ``values``, ``optimizers``, ``replay``: the shared state that the rule declared, by name.
+- ``sites``: for a site: its name, the run's id, its next round, and its work since it was last a member.
+- ``in_flight``: the exchanges that are in flight. Their vectors are under ``state``, as ``<exchange>/<part>``.
+- ``traffic``: the counts and clocks behind the simulated bytes, samples and seconds. A checkpoint without it counts
+  from zero.
+- ``extra``, ``undeclared``: the rule's own ``state_dict()``, and its attributes that have changed: those that all
+  processes have alike, and each process's others.
+- ``beside``: the name of the file with the samples of ``replay``, if it has any. That file holds ``beside`` and an
+  ``outline``.
+- ``unsaved``: the names of the module's attributes that had no plain form.
+- ``clients``, ``defaults``: in a federated rule: the batches that each client has taken, what clients keep, and the
+  personal entries of one that has not trained.
+- ``worker_states``: a record for each worker, by its number. ``None`` after the loss of a process.
+- ``local``: in a local checkpoint, whose ``worker_states`` is empty: the time, the folder's name, and the workers in
+  each of its files. Such a file holds ``worker_states`` and an ``outline``.
+
+A worker's record holds:
+
+- ``buffers``, ``attributes``, ``gradients``, ``state``: its buffers, the attributes that its step has assigned,
+  gradients in mid-accumulation, and the error of its compressed gradients.
+- ``replica``: for the first worker of a group: ``weights``, ``written`` (frozen weights that it changed),
+  ``optimizers``, ``settings``, ``scaler`` and the rule's ``state`` and ``values``.
+
+Where all workers share one model, ``weights`` is empty and ``state_dict`` has them. Under FedAvg only clients that
+remember
+something have a record, with their personal entries. A value that is not plain, such as a NumPy array, is a dict with
+the
+key ``__dopt__``. Loading one imports nothing: its class must be defined already.
+"""
 
 import os
 import pickle

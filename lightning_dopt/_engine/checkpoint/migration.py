@@ -2,7 +2,12 @@
 
 Format 1 kept all of a rule's plain state under ``extra``, and had no general form for an exchange in flight. Rules are
 told apart by what they saved and not by their names, since users' subclasses saved the same. ``extra`` stays as it is,
-for those subclasses' own keys.
+for those subclasses' own keys. It has no ``values``, ``optimizers``, ``replay``, ``in_flight`` or ``clients``. Gossip's
+model in flight is under ``sent`` in its worker's record, and a delayed round is in ``state`` as each worker's pending
+``correction``.
+
+Format 2 has no ``run``, ``undeclared``, ``beside`` or ``unsaved``, and its ``replay`` holds the samples themselves. It
+has ``streams`` in place of ``places``.
 """
 
 from typing import Any

@@ -50,6 +50,7 @@ class Replay:
     """
 
     raw_samples: Collection[str] = ("memory", "uncut")
+    """The keys of its state that :meth:`with_samples_in` moves into a file."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Workers' state as plain records, for checkpoints and for workers that sit out. docs/checkpoints.md has the format."""
+"""Workers' state as plain records, for checkpoints and for workers that sit out. checkpoint/format.py has the keys."""
 
 import io
 from collections import defaultdict

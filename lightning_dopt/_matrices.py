@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-_TO_GRAPH = " For an adjacency matrix or an edge list, pass `topologies.Graph(...)`, which works out the weights."
+TO_GRAPH = " For an adjacency matrix or an edge list, pass `topologies.Graph(...)`, which works out the weights."
 
 
 def sized(matrix: np.ndarray, workers: int, name: str) -> sparse.csr_array:
@@ -49,7 +49,7 @@ def _weights_in(matrix: Any, name: str) -> np.ndarray:
         for k, row in enumerate(rows):
             if len(row) != len(rows):
                 raise IndexError(
-                    f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.{_TO_GRAPH}"
+                    f"{name} is not square: it has {len(rows)} rows, and row {k} has {len(row)} entries.{TO_GRAPH}"
                 )
         array = np.array([row.tolist() if isinstance(row, Tensor) else row for row in rows], dtype=np.float64)
     except IndexError as error:
@@ -68,7 +68,7 @@ def _balanced(array: np.ndarray, name: str) -> np.ndarray:
     """As a doubly stochastic matrix."""
     for line, sums in (("row", array.sum(1)), ("column", array.sum(0))):
         for k in np.flatnonzero(abs(sums - 1) > 0.01 + 1e-7).tolist():
-            hint = _TO_GRAPH if np.isin(array, (0, 1)).all() else ""
+            hint = TO_GRAPH if np.isin(array, (0, 1)).all() else ""
             if line == "column" or (abs(array.sum(0) - 1) < 0.01).all():
                 hint = " Rows and columns must both sum to one. `topologies.Graph(matrix > 0)` finds such weights."
                 hint += " `PushSumSGD` needs only the columns to."

@@ -93,7 +93,7 @@ class Topology(ABC):
         if is_networkx(topology):
             return Topology.of(Graph(topology, directed=directed and topology.is_directed()), workers, directed)
         if not isinstance(topology, Sequence | Tensor | np.ndarray):
-            hint = ' For no mixing, pass "none".' if topology is None else _TO_GRAPH
+            hint = ' For no mixing, pass "none".' if topology is None else _matrices.TO_GRAPH
             raise TypeError(
                 f"`topology` must be a name, a matrix, a list of matrices or a Topology, not {topology!r}.{hint}"
             )

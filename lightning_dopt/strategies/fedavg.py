@@ -19,7 +19,7 @@ class FedAvg(WorkerStrategy):
     """A cohort of clients trains from the server's model c, which then moves to their mean (McMahan et al. 2017).
 
     A round is one Lightning step and one epoch. ``workers`` is the number of clients. ``compression`` applies to
-    x − c. A subclass can replace one part of the round. Its exchange is ``change``, and the server's optimizer ``outer``.
+    x − c. A subclass can replace one part of the round, with the exchange ``change`` and the optimizer ``outer``.
 
     Args:
         workers_per_round: The clients drawn for a round, without replacement. ``None`` takes all.

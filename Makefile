@@ -1,10 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+QUICK := tests/test_*.py tests/strategies tests/base tests/callbacks tests/_lightning/test_logs.py
+QUICK += $(addprefix tests/_engine/,test_seams.py checkpoint/test_resume.py data/test_indexed.py module/test_state.py)
+QUICK += $(addprefix tests/_engine/,sites/test_results.py workers/test_own_state.py)
+
+.PHONY: demo quick test lint docs
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/quickstart.py
+
+quick: .venv/dev.installed
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(QUICK) $(ARGS)
 
 test: .venv/dev.installed .venv/seaweedfs
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)

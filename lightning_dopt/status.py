@@ -15,8 +15,12 @@ _HEADER = ["Site", "Rounds", "Last round", "Steps", "Samples", "Sent", "Last los
 def _row(site: str, commits: Sequence[Commit]) -> list[str]:
     own = {commit.round: commit.sites[site] for commit in commits if site in commit.sites}
     reasons = [commit.absent[site] for commit in commits if site in commit.absent]
-    # Each fragment's posts cover the same steps.
-    once = [commit.sites[site] for commit in commits if site in commit.sites and not commit.fragment]
+    # Each fragment's posts cover the same steps, and one of them has got furthest.
+    posts = [
+        [own[commit.round] for commit in commits if commit.round in own and commit.fragment in (fragment, None)]
+        for fragment in {commit.fragment for commit in commits}
+    ]
+    once = max(posts, key=lambda members: sum(member.steps for member in members))
     loss = own[max(own)].loss if own else None
     counts = [reasons.count("was late"), reasons.count("was missing"), sum(r.startswith("sent") for r in reasons)]
     return [

@@ -30,11 +30,15 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(environment)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or every collection walks all that was imported, and in a forked process copies it
     for item in items:
         if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        arguments = item.callspec.params if hasattr(item, "callspec") else {}
+        if arguments.get("processes", 1) != 1 or arguments.get("devices", 1) != 1:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,7 +12,7 @@ from lightning_dopt.vector import Vector
 
 
 class Rule:
-    """What a ``WorkerStrategy`` may override. Hooks are called on every process, with gradients off."""
+    """What a ``WorkerStrategy`` may override. Every process calls the hooks, and those of a step with gradients off."""
 
     workers: int | None = None
     partition: Any = None

@@ -148,7 +148,7 @@ class TrafficMonitor(_StepMonitor):
             raise ValueError("`latency` and `step_seconds` describe simulated hosts, which need a rate. Pass `mbit=`.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_simulated"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_simulated"}
 
     @override
     @ignores_weights

@@ -10,7 +10,8 @@ from typing_extensions import override
 from lightning_dopt.arguments import declared, within
 from lightning_dopt.base import Batch, WorkerStrategy
 from lightning_dopt.codecs import Compression, TopK
-from lightning_dopt.topologies import Topology, TopologyLike
+from lightning_dopt.strategies.graph import graph_for
+from lightning_dopt.topologies import TopologyLike
 
 
 @declared
@@ -35,10 +36,9 @@ class ChocoSGD(WorkerStrategy):
 
     def __init__(self, topology: TopologyLike = "ring", **common: Any) -> None:
         super().__init__(**common)
-        nodes = self.workers // self.group_size if self.workers and isinstance(self.group_size, int) else None
-        self.topology = Topology.of(topology, nodes)
-        if nodes is not None:
-            self._check_graph(nodes)
+        self.topology = graph_for(self, topology)
+        if self.workers and isinstance(self.group_size, int):
+            self._check_graph(self.workers // self.group_size)
 
     def _check_graph(self, nodes: int) -> None:
         if self.topology.cycle(nodes) > 1:

@@ -149,6 +149,7 @@ class FedBuff(FedAvg):
 
         for client in clients.train(start):
             self.collect(client, self._weight_of_job(queues[client.index].pop(0)) / total)
+        self._origins.clear()
         clients.overlap(self._round.order, self.speeds)
         self._move_clock(batch.step - 1)
         with self.world.exchange():

@@ -8,6 +8,17 @@ from lightning_dopt.codecs import TopK
 from lightning_dopt.topologies import Topology, TopologyLike
 
 
+def graph_for(strategy: WorkerStrategy, topology: TopologyLike, directed: bool = False) -> Topology:
+    """A strategy's ``topology`` argument, checked. A graph of a fixed size gives ``workers`` its default."""
+    size = strategy.group_size
+    if not isinstance(size, int):
+        return Topology.of(topology, None, directed)
+    graph = Topology.of(topology, strategy.workers and strategy.workers // size, directed)
+    if strategy.workers is None and graph.workers:
+        strategy.workers = graph.workers * size
+    return graph
+
+
 @declared
 class GraphStrategy(WorkerStrategy):
     """Workers that send their weights along the edges of a graph. ``compression`` applies to what they send.
@@ -31,10 +42,7 @@ class GraphStrategy(WorkerStrategy):
                 f"{type(self).__name__} sends the weights themselves, and `TopK` would leave most of them unmixed for"
                 ' good. `ChocoSGD` sends their changes and is made for it; "int8" and "int4" work here.'
             )
-        nodes = self.workers // self.group_size if self.workers and isinstance(self.group_size, int) else None
-        self.topology = Topology.of(topology, nodes, self.takes_directed_graphs)
-        if self.workers is None and self.topology.workers and isinstance(self.group_size, int):
-            self.workers = self.topology.workers * self.group_size
+        self.topology = graph_for(self, topology, self.takes_directed_graphs)
 
     def mixing_of_weights(self, period: int = 1) -> Neighbours:
         """Declare the exchange of the weights."""

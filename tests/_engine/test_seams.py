@@ -61,9 +61,9 @@ class WithoutTheLast:
     def begin(self, places):
         self.inner.begin(dict(list(places.items())[:-1]))
 
-    def add(self, terms, errors):
+    def add(self, terms, errors, decay):
         self.counted = sum(term.share for term in terms[:-1])
-        self.inner.add(terms[:-1], errors)
+        self.inner.add(terms[:-1], errors, decay=decay)
 
     def start(self):
         self.inner.start()

@@ -130,7 +130,7 @@ def test_the_accuracy_benchmark_runs_every_case_and_says_that_short_runs_miss(ca
     results = accuracy.main(["--scale", "0.01"])
     gossip = {figure.name: figure for figure in results["gossip"]}
     assert gossip["ring"].points == gossip["ring, on two processes"].points
-    assert [len(figures) for figures in results.values()] == [5, 7, 11, 3, 2, 8, 3, 6, 3]
+    assert [len(figures) for figures in results.values()] == [5, 7, 11, 2, 2, 3, 2, 8, 2, 3, 6, 3]
     assert "≥ 85.0: MISSED" in capsys.readouterr().out
 
 

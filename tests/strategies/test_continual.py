@@ -54,6 +54,7 @@ def test_the_memory_comes_back_from_forked_processes():
     assert_same((flat(model), memory.tasks), unbroken(), 1e-8)
 
 
+@pytest.mark.slow
 def test_the_memory_reaches_spawned_processes_and_comes_back():
     model, memory = Steady(), EpisodicMemory(per_task=5)
     learn(model, memory, TASKS[:2])

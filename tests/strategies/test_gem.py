@@ -80,6 +80,7 @@ class Classifier(Regression):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+@pytest.mark.slow
 def test_five_tasks_on_two_processes_cost_at_most_half_again_the_traffic_of_allreduce():
     from sklearn.datasets import load_digits
 

@@ -30,8 +30,7 @@
 - ``beside``: the name of the file with the samples of ``replay``, if it has any. That file holds ``beside`` and an
   ``outline``.
 - ``unsaved``: the names of the module's attributes that had no plain form.
-- ``clients``, ``defaults``: in a federated rule: the batches that each client has taken, what clients keep, and the
-  personal entries of one that has not trained.
+- ``defaults``: the entries of a worker that has no record. A mode's roster may add keys, which its file describes.
 - ``worker_states``: a record for each worker, by its number. ``None`` after the loss of a process.
 - ``local``: in a local checkpoint, whose ``worker_states`` is empty: the time, the folder's name, and the workers in
   each of its files. Such a file holds ``worker_states`` and an ``outline``.
@@ -43,11 +42,8 @@ A worker's record holds:
 - ``replica``: for the first worker of a group: ``weights``, ``written`` (frozen weights that it changed),
   ``optimizers``, ``settings``, ``scaler`` and the rule's ``state`` and ``values``.
 
-Where all workers share one model, ``weights`` is empty and ``state_dict`` has them. Under FedAvg only clients that
-remember
-something have a record, with their personal entries. A value that is not plain, such as a NumPy array, is a dict with
-the
-key ``__dopt__``. Loading one imports nothing: its class must be defined already.
+Where all workers share one model, ``weights`` is empty and ``state_dict`` has them. A value that is not plain, such as
+a NumPy array, is a dict with the key ``__dopt__``. Loading one imports nothing: its class must be defined already.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""The clients and their server, as checkpoints and the consensus see them."""
+"""The clients and their server, as checkpoints and the consensus see them.
+
+A checkpoint's ``clients`` has the batches that each client has taken, and what clients keep. Only those that remember
+something have a record, with their personal entries.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -182,6 +182,12 @@ class SiteRounds:
         self._require_place()
         if self._position.step >= max_steps:
             self._end_run()
+            if not self._saved and self._courier is not None:
+                warnings.warn(
+                    f"The run in {without_secrets(self._sites.url)} has ended, so this site takes its model and trains"
+                    " no step. A new run needs a new folder or URL.",
+                    stacklevel=2,
+                )
         parts.turns.on_batch.append(self._note_batch)
         parts.workers.on_edit.append(self._refuse_edit)
         parts.workers.around_changes.append(self._refusing_change)

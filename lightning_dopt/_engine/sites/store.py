@@ -130,7 +130,7 @@ class Store:
         path = self._path(name)
         if not isinstance(self._system, LocalFileSystem):
             options = {"mode": "create"} if once else {}
-            if "s3" in self._system.protocol:  # or some servers store an empty file for a writer who is cut off
+            if "s3" in self._system.protocol:  # or a writer who is cut off may leave an empty file
                 digest = hashlib.md5(content, usedforsecurity=False).digest()
                 options["ContentMD5"] = base64.b64encode(digest).decode()
             self._system.pipe_file(path, content, **options)

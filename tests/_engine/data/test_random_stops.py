@@ -1,4 +1,4 @@
-"""Drawn loaders, rules and layouts, with stops in between. `DRAWS=1000 pytest` tries more."""
+"""Drawn loaders, rules and layouts, with stops in between. `DRAWS=0:1000 pytest` tries more."""
 
 import os
 import random
@@ -21,7 +21,7 @@ RULES = [
 EPOCHS = 2
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 20))))
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("DRAWS", "0:20").split(":"))))
 def test_every_sample_is_seen_once_or_the_resume_is_refused(seed):
     draw = random.Random(seed)
     name, rule, size = draw.choice(list(LOADERS)), draw.choice(RULES), draw.randint(30, 60)

@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader
 
 import lightning_dopt as dopt
 from benchmarks import buckets, site_chaos
+from lightning_dopt import status
+from lightning_dopt._engine.sites.record import read_record
 from lightning_dopt._engine.sites.store import Store, StoreError
 from tests._engine.sites.support import SIZES, At, Learner, members, plain_run, site, wait_until
 from tests.support.toys import Stream, UnfreezeBody, assert_same, distance, fit, loader, warnings_about
@@ -58,6 +60,21 @@ def test_a_fresh_site_that_is_alone_goes_on_from_the_runs_model(start):
     assert fresh.steps == [9, 10, 11, 12]
     assert fresh.rates == pytest.approx([0.02 * 0.99**step for step in fresh.steps])
     assert members() == [["lima"], ["lima"], ["oslo"]]
+
+
+def test_a_site_that_comes_after_the_end_takes_the_model_and_says_so():
+    site("lima")
+    with pytest.warns(UserWarning, match="has ended, so this site takes its model"):
+        late = site("oslo")
+    assert late.steps == []
+    assert_same(late.state, plain_run(["lima"], 12), 1e-9)
+
+
+def test_the_status_counts_the_steps_of_the_fragment_that_has_got_furthest(start):
+    lima = start(partial(site, "lima", rule={"fragments": 2}, callbacks=[At(7, die)]))
+    wait_until(lambda: not lima.is_running)
+    row = status.describe(read_record("run", None)[1]).splitlines()[-1]
+    assert row.split()[:6] == ["lima", "3", "of", "3", "3", "6"]
 
 
 def test_a_slow_site_stays_in_the_one_run_and_its_counters_saves_and_validations_follow(start):

@@ -162,6 +162,7 @@ WEIGHTS = 784 * 512 + 512 * 10
         (dopt.LocalSGD, {"period": 2, "fragments": 2, "compression": Signs()}, 2 / 2),
     ],
 )
+@pytest.mark.slow
 def test_what_is_encoded_is_what_a_real_interface_counts(strategy, arguments, per_weight):
     def network():
         return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 10))

@@ -120,6 +120,7 @@ def test_products_of_long_float32_rows_are_summed_in_float64():
     torch.testing.assert_close(gram(list(rows)), rows.double() @ rows.double().T, rtol=1e-12, atol=0)
 
 
+@pytest.mark.slow
 def test_rows_spread_over_processes_give_the_projection_of_their_sum():
     cases = [
         (g, rows, torch.randn_like(rows), m)

@@ -343,6 +343,7 @@ def test_declared_state_counts_in_the_estimate_of_memory(monkeypatch):
         (partial(Restless, period=1), "everyone"),
     ],
 )
+@pytest.mark.slow
 def test_the_profiler_shows_each_workers_step_and_each_exchange_by_name(strategy, exchange):
     def labels():
         with profile() as finished:

@@ -16,6 +16,8 @@ from tests.strategies.problem import BATCH, PLAIN_SGD, Regression, assert_same, 
 from tests.support.processes import first_of
 from tests.support.training import quiet_trainer
 
+pytestmark = pytest.mark.slow
+
 TASKS = [samples(18, seed) for seed in range(3)]
 
 
@@ -54,7 +56,6 @@ def test_the_memory_comes_back_from_forked_processes():
     assert_same((flat(model), memory.tasks), unbroken(), 1e-8)
 
 
-@pytest.mark.slow
 def test_the_memory_reaches_spawned_processes_and_comes_back():
     model, memory = Steady(), EpisodicMemory(per_task=5)
     learn(model, memory, TASKS[:2])

@@ -46,6 +46,7 @@ def test_agem_projects_against_a_sample_of_all_memories(processes):
 
 
 @pytest.mark.parametrize("kind", [GEM, AGEM])
+@pytest.mark.slow
 def test_the_layout_changes_neither_memory_nor_weights(kind):
     weights, memory, _ = learn(1, through(kind))
     assert_same(learn(2, through(kind))[:2], (weights, memory), 1e-8)

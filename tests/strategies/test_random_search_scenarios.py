@@ -23,6 +23,8 @@ from tests.strategies.problem import (
     shards_of,
 )
 
+pytestmark = pytest.mark.slow
+
 in_place_or_not = pytest.mark.parametrize("in_place", [False, True], ids=["copy", "in place"])
 
 
@@ -46,7 +48,6 @@ def search(model, data=None, processes=1, strategy=None, **options):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("16-true", torch.float16), ("bf16-true", torch.bfloat16)])
-@pytest.mark.slow
 def test_at_rate_zero_half_precision_weights_never_drift(precision, dtype):
     model = Searched(optimizer=partial(PLAIN_SGD, lr=0)).to(dtype)
     before = flat(model)

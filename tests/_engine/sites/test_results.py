@@ -42,6 +42,7 @@ def test_three_sites_of_unequal_size_follow_the_equations(start, rule, plain):
         assert_same(each.result().state, plain_run(SIZES, 12, **plain), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_site_may_have_several_workers_processes_or_shards(start):
     rule = {"fragments": HALVES, "delay": 1, "compression": "int8"}
     layouts = {
@@ -59,6 +60,7 @@ def test_a_site_may_have_several_workers_processes_or_shards(start):
     assert_same(site("newcomer", steps=70, rule=rule).state, expected, 1e-9)  # from the snapshot of round 32
 
 
+@pytest.mark.slow
 def test_two_sites_meet_in_a_bucket_and_its_secret_is_written_nowhere(start, bucket, capfd):
     url, options = bucket
 
@@ -134,6 +136,7 @@ def test_an_operator_sees_the_rounds(start, capsys):
         status.main(["elsewhere"])
 
 
+@pytest.mark.slow
 def test_the_store_and_the_work_of_a_round_stay_bounded_over_1000_rounds(monkeypatch):
     listed, sizes, listing = [], [], Store.list
     monkeypatch.setattr(Store, "list", lambda *arguments: listed.append(len(found := listing(*arguments))) or found)

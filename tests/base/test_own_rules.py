@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from lightning_dopt import ClientMonitor, RuleMonitor
+from lightning_dopt import ClientMonitor, DecentralizedSGD, RuleMonitor, WorkerStrategy
 from tests.strategies.own_rules import Choco, Restless, Scaffold
 from tests.strategies.plain import (
     SHAPES,
@@ -19,6 +19,7 @@ from tests.strategies.plain import (
     sent_statistics,
 )
 from tests.strategies.problem import DECAY, MOMENTUM, SHARD, STEPS, assert_same, train
+from tests.support import toys
 
 
 @pytest.mark.parametrize(("processes", "group_size"), [(1, 1), (3, 1), (3, 2)])
@@ -79,3 +80,19 @@ def test_two_named_exchanges_in_flight_with_plain_state_for_each_worker(processe
 def test_a_rules_metrics_are_logged():
     train(Restless, [SHARD] * 2, max_steps=7, log_every_n_steps=2, callbacks=[monitor := RuleMonitor()])
     assert [(row["step"], row["dopt/arrivals"]) for row in monitor.history] == [(2, 0), (4, 1), (6, 2), (7, 2)]
+
+
+@pytest.mark.parametrize("topology", ["ring", "complete"])
+def test_alpha_scales_what_the_neighbours_add(topology):
+    class Timid(WorkerStrategy):
+        def start(self):
+            self.mixing = self.world.neighbours("mixing", topology)
+
+        def after_step(self, step):
+            weights = [worker.weights for worker in self.world.workers]
+            self.mixing.start(weights)
+            self.mixing.add_to(weights, alpha=0.25)
+
+    lazy = 0.75 * torch.eye(3, dtype=torch.float64) + 0.25 / 3  # a ring of three is complete
+    expected = toys.trained(toys.Net(), DecentralizedSGD(lazy, overlap=False))
+    toys.assert_same(toys.trained(toys.Net(), Timid(workers=3)), expected, 1e-9)

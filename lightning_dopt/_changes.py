@@ -42,14 +42,16 @@ def _runs(tensor: Tensor, width: int) -> Iterator[Tensor]:
 
 def _hash(tensor: Tensor, factors: Tensor, width: int) -> Tensor:
     """Each row times random factors, modulo 2⁶⁴, and then the same on the rows' results."""
-    sums = []
+    # Made beforehand: small results between the large products would keep the heap from reusing their memory.
+    rows = factors.new_empty(math.ceil(tensor.nbytes / min(tensor.dtype.to_real().itemsize, 4) / _ROW))
+    done = 0
     for run in _runs(tensor, width):
-        whole = len(run) // _ROW * _ROW
+        whole, rest = divmod(len(run), _ROW)
         if whole:
-            sums.append((run[:whole].view(-1, _ROW) * factors).sum(1))
-        if whole < len(run):
-            sums.append((run[whole:] * factors[: len(run) - whole]).sum(0, keepdim=True))
-    rows = sums[0] if len(sums) == 1 else torch.cat(sums)
+            torch.sum(run[: whole * _ROW].view(-1, _ROW) * factors, 1, out=rows[done : done + whole])
+        if rest:
+            torch.sum(run[-rest:] * factors[:rest], 0, keepdim=True, out=rows[-1:])
+        done += whole
     return rows if len(rows) == 1 else _hash(rows, factors, width)
 
 

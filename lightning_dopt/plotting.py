@@ -151,8 +151,8 @@ def plot_task_scores(scores: ArrayLike, *, limits: tuple[float, float] | None = 
     matrix = _array(scores).astype(float)
     if matrix.ndim != 2 or matrix.size == 0:
         raise ValueError(f"`scores` must have a row for each finished task, not the shape {matrix.shape}.")
-    (rows, columns) = matrix.shape
-    (low, high) = limits or (None, None)
+    rows, columns = matrix.shape
+    low, high = limits or (None, None)
     ax = _axes(ax)
     image = ax.imshow(matrix, cmap="viridis", vmin=low, vmax=high, extent=(0.5, columns + 0.5, rows + 0.5, 0.5))
     if max(rows, columns) <= 10:

@@ -100,7 +100,7 @@ class Topology(ABC):
         depth = 0
         first = topology
         while isinstance(first, Sequence) and not isinstance(first, str) and first:
-            depth = depth + 1
+            depth += 1
             first = first[0]
         matrices: Any = topology if depth + getattr(first, "ndim", 0) in (0, 3) else [topology]
         return Topology.of(Matrices(matrices, directed), workers, directed)

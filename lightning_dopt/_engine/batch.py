@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dopt._engine.exchanges.clocks import HostClocks
 from lightning_dopt._engine.exchanges.ledger import Ledger
 from lightning_dopt._engine.forward import Estimate, Forward
 from lightning_dopt._engine.step import Passes
@@ -57,7 +58,7 @@ class Batch:
         that the optimizer gets as the gradient, or None to leave the weights alone.
         """
         self._ledger.compute(1 / self.accumulation, len(self._turns) / self.accumulation)
-        self._ledger.tell("compute", 1 / self.accumulation, self._ledger.busy)
+        self._ledger.tell(HostClocks.compute, 1 / self.accumulation, self._ledger.busy)
         passes = None if estimate is None else partial(self._forward.passes, estimate)
         self._train_all(self._turns, self.ends_step, passes)
         self._end_turns()

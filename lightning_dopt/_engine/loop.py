@@ -88,6 +88,9 @@ class TrainingLoop(ModuleCalls, Protocol):
     def is_unwatched(self) -> bool:
         """Whether a plain backward pass and a plain step of the optimizer are all that follows ``training_step``."""
 
+    def is_signalled(self) -> bool:
+        """Whether a signal has asked this process to stop."""
+
     def to_device(self, batch: Any) -> Any: ...
 
     def start_batch(self, batch: Any, index: int) -> bool:

@@ -191,7 +191,7 @@ class Lockstep:
     def charge_sum(self, size: int) -> None:
         cost = Cost.of_ring(size, self._count)
         self._ledger.spend(cost)
-        self._ledger.tell("spend", cost.busiest, cost.messages, 0.0, self._count, True)
+        self._ledger.tell(HostClocks.spend, cost.busiest, cost.messages, 0.0, self._count, True)
 
     def clock(self, hosts: Hosts, seconds: float) -> Clock | None:
         return None if hosts.are_equal else HostClocks(hosts, self._count, seconds)

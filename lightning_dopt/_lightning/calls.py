@@ -25,6 +25,7 @@ from lightning_dopt._engine.loop import Adjust
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.counters import StepCounters
 from lightning_dopt._lightning.module_calls import TrainerCalls
+from lightning_dopt._lightning.stopping import Signals
 from lightning_dopt._patching import patched
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -93,6 +94,10 @@ class LightningCalls(TrainerCalls):
 
     def accumulation(self) -> int:
         return self._trainer.accumulate_grad_batches
+
+    def is_signalled(self) -> bool:
+        signals = self._trainer._signal_connector
+        return isinstance(signals, Signals) and bool(signals.received)
 
     def is_unwatched(self) -> bool:
         return False

@@ -29,7 +29,7 @@ from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.run import Run, Setting
 from lightning_dopt._engine.sites import joining
-from lightning_dopt._engine.sites.rounds import from_first
+from lightning_dopt._engine.sites.first import from_first
 from lightning_dopt._engine.summary import summary, warn_if_never_exchanged
 from lightning_dopt._engine.workers.budget import Budget
 from lightning_dopt._lightning import hooks, stock_callbacks

@@ -1,8 +1,8 @@
 """The tools that a rule is written with."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dopt import _seeds, arguments, codecs
+from lightning_dopt import arguments, codecs
 from lightning_dopt._carried import carried_by
 from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.continual import replay
@@ -32,14 +32,13 @@ from lightning_dopt._engine.exchanges.scope import KINDS, Tensors
 from lightning_dopt._engine.federated.aggregated import Aggregated
 from lightning_dopt._engine.federated.federation import Federation
 from lightning_dopt._engine.module.gradient_hooks import gradient_hooks
-from lightning_dopt._engine.module.sandbox import without_side_effects
 from lightning_dopt._engine.module.worker_module import WorkerModule
+from lightning_dopt._engine.probe import Probe
 from lightning_dopt._engine.run import Run
 from lightning_dopt._engine.workers.outer import OuterOptimizer
 from lightning_dopt._engine.workers.state import PerWorker, Worker
 from lightning_dopt._engine.workers.stores import Kind
 from lightning_dopt._plain import CPU, decode
-from lightning_dopt._seeds import Stream
 from lightning_dopt._shards import local_of
 from lightning_dopt._stacks import in_layout, stack_behind, stacked, together
 from lightning_dopt.aggregators import Aggregator
@@ -77,7 +76,7 @@ class World:
         self._training = run.training
         self._turns = run.turns
         self._step = run.step
-        self._view = run.view
+        self._probe = Probe(run)
         self._health = run.health
         self._adjustment = run.adjustment
         self._transport = run.transport
@@ -488,54 +487,18 @@ class World:
 
     def training_batches(self, count: int) -> Iterator[tuple[int, Any]]:
         """This process's share of ``count`` random training batches, numbered. They are the same at every call."""
-        if count % self._layout.shards:
-            raise ValueError(
-                f"The {self._layout.shards} processes of a sharded group run each pass together, so they can't share"
-                f" out {count} batches. Ask for a multiple of {self._layout.shards}."
-            )
-        with _seeds.preserved(self._seeds.device):
-            batches = self._feed.probe(count, self._seeds.of(Stream.PROBE))
-        for number in range(self._layout.rank, count, self._layout.processes):
-            with _seeds.preserved(self._seeds.device):
-                fetched = [batch for _, batch in zip([number], batches, strict=False)]
-            yield from ((number, batch) for batch in fetched)
-
-    @contextmanager
-    def _extra_pass(self, worker: Worker | None, key: int) -> Iterator[None]:
-        if worker is not None and not self._turns.in_step:
-            raise RuntimeError("A worker's own loss can be had only in the hooks of a step.")
-        keys = (key,) if worker is None else (key, self._position.batches, worker.index)
-        module = self._module
-        activating = nullcontext() if worker is None else self._roster.activating(worker)
-        with self._view.in_use(), activating, _seeds.preserved(module.device), without_side_effects(self._loop, module):
-            _seeds.seed_globals(_seeds.derive(self._seeds.of(Stream.PROBE), *keys), module.device)
-            yield
-            if self._view.display is None:
-                module.weights.reclaim(module.active.replica.weights)  # an RNN may have moved them
+        return self._probe.batches(count)
 
     def loss(self, batch: Any, worker: Worker | None = None, key: int = 0) -> Tensor | None:
         """The module's loss on a batch as the loader gives it, with no trace in logs, buffers or random streams.
 
         It takes ``worker``'s weights, or else those that the module holds. ``key`` picks the random numbers.
         """
-        with self._extra_pass(worker, key):
-            loss = self._loop.loss(batch)
-        return None if loss is None else loss.detach()
+        return self._probe.loss(batch, worker, key)
 
     def gradient(self, batch: Any, worker: Worker | None = None, key: int = 0) -> Vector:
         """The gradient of :meth:`loss`, which is zero for a weight that it does not depend on."""
-        weights = self._module.weights
-        if weights.schema.cuts:
-            raise RuntimeError("`world.gradient` needs whole weights, which no process of a sharded group has.")
-        trainable = {name: weight for name, weight in weights.named.items() if weight.requires_grad}
-        result = Vector.flat(weights.schema)
-        with self._extra_pass(worker, key), torch.enable_grad():
-            loss = self._loop.loss(batch)
-            if loss is None or not loss.requires_grad:
-                return result
-            gradients = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
-        found: Mapping[str, Tensor | None] = dict(zip(trainable, gradients, strict=True))
-        return result.load({name: each.to_dense() for name, each in found.items() if each is not None})
+        return self._probe.gradient(batch, worker, key)
 
     def warn_if(self, condition: Tensor, message: str) -> None:
         """Warn once if a boolean tensor is ever true. It is read only when the run waits for the device anyway."""

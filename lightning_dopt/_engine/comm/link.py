@@ -57,8 +57,7 @@ class ModelSum(Protocol):
         """Take in terms of this process. With ``compressed``, a cast leaves them as they are.
 
         Under a codec, ``errors`` has for each row what is still to be sent. The sum multiplies that by ``decay``
-        and updates it. It must leave it as it
-        was for a term that does not count.
+        and updates it. It must leave it as it was for a term that does not count.
         """
 
     def start(self) -> None: ...

@@ -68,7 +68,6 @@ class Transport:
         self._spare_groups: list[Any] = []
         self._streams = Streams(device)
         self._tagged = TaggedSwaps(None, self.explaining)
-        self._is_far = False
         self._seconds_blocked = 0.0
         self._calling = threading.local()
 
@@ -128,7 +127,7 @@ class Transport:
                 self.sum(votes := torch.tensor([float(min(times) > _FAR_SECONDS)]))
                 times.append(time.perf_counter() - began)
             self._tagged.round_trip = min(times)
-            self._is_far = self._tagged.is_far = votes.item() == self.size
+            self._tagged.is_far = votes.item() == self.size
 
     def disconnect(self) -> None:
         made = [(ranks, self._groups.pop(ranks)) for ranks in list(self._groups) if ranks != self.world]
@@ -199,7 +198,7 @@ class Transport:
         if self.alone(ranks):
             return requests
         for tensor in tensors:
-            if self._is_far and len(ranks) > 2 and tensor.is_cpu and tensor.is_contiguous():
+            if self._tagged.is_far and len(ranks) > 2 and tensor.is_cpu and tensor.is_contiguous():
                 requests += self.start_swaps(*sum_as_swaps(tensor, self.rank, ranks))
                 continue
             with self.explaining():

@@ -1,9 +1,11 @@
 """The time on simulated hosts that differ. Each has a clock, and waits only for those that it takes from."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import override
 
 
 class Hosts(NamedTuple):
@@ -25,19 +27,27 @@ class Hosts(NamedTuple):
         return np.broadcast_to(measured if self.step_seconds is None else np.asarray(self.step_seconds), count)
 
 
-class Clock(Protocol):
-    """The ledger calls its further methods, which depend on the kind of training."""
+class Clock(ABC):
+    """The time on ``count`` hosts. What moves it on depends on the kind of training."""
 
-    hosts: Hosts
+    def __init__(self, hosts: Hosts, count: int) -> None:
+        self.hosts = hosts
+        self._byte = hosts.byte_seconds(count)
+        self._step = hosts.steps(count, 0.0)
+
+    def set_measured_step(self, seconds: float) -> None:
+        if self.hosts.step_seconds is None:
+            self._step = self.hosts.steps(len(self._step), seconds)
 
     @property
+    @abstractmethod
     def seconds(self) -> float:
         """When the last host has come this far."""
 
-    def set_measured_step(self, seconds: float) -> None: ...
-
+    @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
 
+    @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
@@ -56,25 +66,20 @@ class Transfer:
     relayed: float
 
 
-class HostClocks:
+class HostClocks(Clock):
     """For workers that take their steps side by side. A link carries one exchange at a time in each direction."""
 
     def __init__(self, hosts: Hosts, count: int, seconds: float) -> None:
-        self.hosts = hosts
-        self._byte = hosts.byte_seconds(count)
-        self._step = hosts.steps(count, 0.0)
+        super().__init__(hosts, count)
         self._now = np.full(count, seconds, dtype=float)
         self._up_free = self._now.copy()
         self._down_free = self._now.copy()
         self._arrivals: dict[str, np.ndarray] = {}
 
     @property
+    @override
     def seconds(self) -> float:
         return float(self._now.max())
-
-    def set_measured_step(self, seconds: float) -> None:
-        if self.hosts.step_seconds is None:
-            self._step = self.hosts.steps(len(self._now), seconds)
 
     def compute(self, steps: float, busy: np.ndarray | bool) -> None:
         self._now += steps * self._step * busy
@@ -114,12 +119,14 @@ class HostClocks:
         end = begin + messages * self.hosts.latency + size * self._byte.reshape(-1, members).max(1)
         self._now = np.maximum(self._now, np.repeat(end, members) * busy)
 
+    @override
     def state_dict(self) -> dict[str, Any]:
         return {
             "times": [times.tolist() for times in (self._now, self._up_free, self._down_free)],
             "arrivals": {name: times.tolist() for name, times in self._arrivals.items()},
         }
 
+    @override
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state.get("times", [[]])[0]) == len(self._now):
             self._now, self._up_free, self._down_free = map(np.array, state["times"])

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from torch import Tensor
 from typing_extensions import Self, override
 
@@ -123,7 +122,7 @@ class Collective(Handle, Generic[Result]):
         return self
 
     @override
-    def _charge(self, edges: np.ndarray | None = None) -> None:
+    def _charge(self) -> None:
         if not self._participants.pay_for(self._channel, *self._schemas):
             super()._charge()
 

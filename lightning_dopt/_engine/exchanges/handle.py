@@ -125,9 +125,13 @@ class Handle(ABC):
         self._has_started = True
         self.in_flight = True
 
-    def _charge(self, edges: np.ndarray | None = None) -> None:
+    def _charge(self) -> None:
         rows = self._rows
-        self._ledger.start(self._channel.name, self._cost(), rows.layout, rows.weights.whole.nbytes, edges)
+        self._ledger.start(self._channel.name, self._cost(), rows.layout, rows.weights.whole.nbytes, self._edges())
+
+    def _edges(self) -> np.ndarray | None:
+        """A row of takers and one of givers, or None for an exchange among all workers."""
+        return None
 
     def _mark_finished(self) -> None:
         self._ledger.finish(self._channel.name)

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
-from operator import methodcaller
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
@@ -14,9 +13,11 @@ from lightning_dopt._engine.comm.channel import Channel
 from lightning_dopt._engine.comm.layout import Layout
 from lightning_dopt._engine.comm.sums import fields_of, nbytes
 from lightning_dopt._engine.comm.transport import Transport
-from lightning_dopt._engine.exchanges.clocks import Clock, Transfer
+from lightning_dopt._engine.exchanges.clocks import Clock, HostClocks, Transfer
 from lightning_dopt._flat import Schema
 from lightning_dopt.codecs import Integers
+
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
@@ -133,10 +134,10 @@ class Ledger:
         self._clocks.append(clock)
         self.was_read = True
 
-    def tell(self, event: str, *arguments: Any) -> None:
-        """The clocks get that call when the batch is over, and its time is known."""
+    def tell(self, method: Callable[Concatenate[Any, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Call that method of the clocks when the batch is over, and its time is known."""
         if self._clocks:
-            self._events.append(methodcaller(event, *arguments))
+            self._events.append(lambda clock: method(clock, *args, **kwargs))
 
     def compute(self, steps: float, own_steps: float) -> None:
         """The slowest host takes ``steps``, and this process takes ``own_steps`` for all its workers."""
@@ -161,7 +162,7 @@ class Ledger:
         """Between the groups of ``layout``, whose first workers then pass on ``relayed`` bytes."""
         if cost.total and self._clocks:
             size = cost.busiest if edges is None else cost.total / edges.shape[1]
-            self.tell("start", name, Transfer(size, cost.messages, edges, layout.group_size, relayed))
+            self.tell(HostClocks.start, name, Transfer(size, cost.messages, edges, layout.group_size, relayed))
         cost = cost.relayed(relayed, layout.groups, layout.group_size)
         self._bytes += cost.total
         self._open[name] = cost, self._clock
@@ -169,7 +170,7 @@ class Ledger:
     def finish(self, name: str) -> None:
         if name not in self._open:
             return
-        self.tell("finish", name)
+        self.tell(HostClocks.finish, name)
         cost, began = self._open.pop(name)
         hidden = round(self._clock - began, 6)
         if hidden and self._last is not None and self._last[:2] == (began, self._clock):  # they share the links
@@ -188,7 +189,7 @@ class Ledger:
         groups = layout.groups if isinstance(self.busy, bool) else int(self.busy.sum()) // layout.group_size
         self.spend(replace(cost, total=cost.total * groups), hidden)
         if cost.total:
-            self.tell("spend", cost.busiest, cost.messages, hidden, layout.group_size, self.busy)
+            self.tell(HostClocks.spend, cost.busiest, cost.messages, hidden, layout.group_size, self.busy)
 
     def spend_on_trips(self, down: float, up: float, count: int) -> None:
         """That many workers each receive ``down`` bytes, and later send ``up``."""

@@ -207,8 +207,8 @@ class PointToPoint(Neighbours):
         return Cost(self._routes.edges.shape[1] * self._whole_bytes, self._routes.degree * self._whole_bytes, 1)
 
     @override
-    def _charge(self, edges: np.ndarray | None = None) -> None:
-        super()._charge(self._routes.edges)
+    def _edges(self) -> np.ndarray:
+        return self._routes.edges
 
     @override
     def _describe_traffic(self) -> str:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
-from lightning_dopt._engine.exchanges.clocks import Hosts
+from lightning_dopt._engine.exchanges.clocks import Clock, Hosts
 
 Order = Sequence[tuple[Sequence[int], Sequence[int]]]
 """Pairs of the clients that set out, once those of the pair before have arrived, and of those that arrive next."""
@@ -32,17 +33,18 @@ class Bill:
     speeds: Sequence[float] | None = None
 
 
-class RoundClock:
+class RoundClock(Clock):
+    """For clients that set out from a server, and come back to it."""
+
     def __init__(self, hosts: Hosts, count: int, seconds: float) -> None:
-        self.hosts = hosts
-        self.seconds = seconds
-        self._byte = hosts.byte_seconds(count)
-        self._step = hosts.steps(count, 0.0)
+        super().__init__(hosts, count)
+        self._now = seconds
         self._set_out: dict[int, float] = {}
 
-    def set_measured_step(self, seconds: float) -> None:
-        if self.hosts.step_seconds is None:
-            self._step = self.hosts.steps(len(self._step), seconds)
+    @property
+    @override
+    def seconds(self) -> float:
+        return self._now
 
     def _job_seconds(self, client: int, bill: Bill) -> float:
         speed = 1 if bill.speeds is None or isinstance(self.hosts.step_seconds, list) else bill.speeds[client]
@@ -52,17 +54,19 @@ class RoundClock:
     def run_round(self, bill: Bill) -> None:
         """The server is as fast as the fastest client."""
         if bill.server_steps:
-            self.seconds += bill.server_steps * float(np.min(self._step))
-        begin = ready = self.seconds
+            self._now += bill.server_steps * float(np.min(self._step))
+        begin = ready = self._now
         for leaving, arriving in bill.order or [(list(bill.steps), list(bill.steps))]:
             self._set_out |= dict.fromkeys(leaving, ready)
             arrivals = [self._set_out.pop(client, begin) + self._job_seconds(client, bill) for client in arriving]
             ready = max([begin, *arrivals])
-            self.seconds = max(self.seconds, ready)
+            self._now = max(self._now, ready)
 
+    @override
     def state_dict(self) -> dict[str, Any]:
-        return {"seconds": self.seconds, "set_out": dict(self._set_out)}
+        return {"seconds": self._now, "set_out": dict(self._set_out)}
 
+    @override
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.seconds = state.get("seconds", self.seconds)
+        self._now = state.get("seconds", self._now)
         self._set_out = dict(state.get("set_out", {}))

@@ -178,7 +178,7 @@ class Federation:
             bill.down += model_bytes(self.server)
         self._ledger.spend_on_trips(bill.down, bill.up, len(self.server.terms))
         self._ledger.waits_are_known = bill.order is None
-        self._ledger.tell("run_round", bill)
+        self._ledger.tell(RoundClock.run_round, bill)
 
     def after_update(self) -> None:
         """The clients have been checked one by one."""

@@ -122,18 +122,24 @@ class Courier:
         opened = current[1].opened
         return News.OVERDUE if opened is not None and time.monotonic() - opened >= self._sites.grace else News.NONE
 
-    def wait(self, number: int, until: tuple[News, ...], since: float) -> News:
-        """For a second at most. It raises if training has waited too long, and says for whom."""
+    def wait(self, number: int, until: tuple[News, ...], since: float, is_signalled: bool) -> News:
+        """For a second at most. It raises if training has waited too long, and says for whom.
+
+        A signal ends only a wait that is overdue. After any other, the site can stop cleanly at the end of its step.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self.news(number) in until, 1)
-        news = self.news(number)
+        if (news := self.news(number)) in until:
+            return news
         waited = time.monotonic() - since
-        if news not in until and waited > self._patience:
+        if waited > self._patience:
             raise StoreError(f"{self._describe_wait(number)} It has waited for {waited:.0f} s, which is the `timeout`.")
-        is_due = time.monotonic() - self._told_at > _SECONDS_BETWEEN_NOTICES
-        if news not in until and is_due and waited > min(3 * self._sites.grace + 1, self._patience / 2):
-            self._told_at = time.monotonic()
-            warnings.warn(self._describe_wait(number), stacklevel=2)
+        if waited > min(3 * self._sites.grace + 1, self._patience / 2):
+            if is_signalled:
+                raise StoreError(f"{self._describe_wait(number)} A signal has ended the wait after {waited:.0f} s.")
+            if time.monotonic() - self._told_at > _SECONDS_BETWEEN_NOTICES:
+                self._told_at = time.monotonic()
+                warnings.warn(self._describe_wait(number), stacklevel=2)
         return news
 
     def _describe_wait(self, number: int) -> str:

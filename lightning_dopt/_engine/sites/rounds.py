@@ -1,22 +1,17 @@
-"""A site's part in the run: it posts when a round is due, takes those that it has missed, and follows the run's step.
-
-The first process talks to the store, and tells the site's others what to do.
-"""
+"""A site's part in the run: it posts when a round is due, takes those it has missed, and follows the run's step."""
 
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_dopt import _plain
 from lightning_dopt._engine.comm.link import Term, Total
-from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.data.feed import Feed
 from lightning_dopt._engine.exchanges.ledger import Cost, Ledger
 from lightning_dopt._engine.exchanges.mean import Mean
@@ -25,11 +20,14 @@ from lightning_dopt._engine.position import Position
 from lightning_dopt._engine.rule import Rule
 from lightning_dopt._engine.sites import joining, snapshots
 from lightning_dopt._engine.sites.courier import ClosedRound, Courier, News
+from lightning_dopt._engine.sites.first import FirstProcess, from_first
+from lightning_dopt._engine.sites.guards import guard
 from lightning_dopt._engine.sites.link import Fragment, RoundSum, SiteLink
 from lightning_dopt._engine.sites.packing import pack
 from lightning_dopt._engine.sites.record import Commit, Plan
 from lightning_dopt._engine.sites.shared import FROZEN, SharedState
 from lightning_dopt._engine.sites.snapshots import Snapshot, Snapshots
+from lightning_dopt._engine.sites.store import Store
 from lightning_dopt._engine.sites.work import Work
 from lightning_dopt._engine.turns import Turns
 from lightning_dopt._engine.workers.outer import OuterOptimizer
@@ -37,8 +35,6 @@ from lightning_dopt._engine.workers.workers import Workers
 from lightning_dopt._structures import tensors_of
 from lightning_dopt.sites import Sites, without_secrets
 from lightning_dopt.vector import Vector
-
-T = TypeVar("T")
 
 KEY = "sites"
 _MOST_MISSED = 2
@@ -59,19 +55,6 @@ class SiteParts:
     link: SiteLink
 
 
-def from_first(transport: Transport, call: Callable[[], T]) -> T:
-    """The result of a call that only process 0 makes, or its error."""
-    try:
-        result = call() if transport.rank == 0 else None
-    except Exception as error:
-        transport.from_first((None, error))
-        raise
-    result, failure = transport.from_first((result, None))
-    if failure is not None:
-        raise failure
-    return result  # type: ignore[return-value]
-
-
 class SiteRounds:
     """It is a companion of the run, and stands between the run and the rule's ``after_step``.
 
@@ -90,7 +73,7 @@ class SiteRounds:
         self._position = parts.position
         self._transport = parts.link.transport
         self._shared = SharedState(parts.rule, parts.workers, parts.optimizers, self._transport)
-        self._courier: Courier | None = None
+        self._first = FirstProcess(self._transport, parts.loop.is_signalled)
         self._means: Sequence[Mean] = ()
         self._saved: dict[str, Any] = {}
         self._next = 1
@@ -110,7 +93,6 @@ class SiteRounds:
 
     def declare(self, means: Sequence[Mean], settle: Callable[[], None], take: Callable[[int], None]) -> None:
         self._means = means
-        self._names = set(self._rows.weights.names)
         self._settle = settle
         self._take = take
         self._fragments = [Fragment(mean._channel, *mean._schemas, mean._errors) for mean in means]
@@ -121,33 +103,12 @@ class SiteRounds:
                 partial(self._prepare, number), partial(self._start, number), partial(self._finish, number)
             )
 
+    @property
+    def _courier(self) -> Courier | None:
+        return self._first.courier
+
     def describe(self) -> list[str]:
         return [f"site {self._sites.name!r} of {without_secrets(self._sites.url)}, from round {self._next}"]
-
-    # Asking the first process
-
-    def _ask(self, question: Callable[[Courier], News]) -> News:
-        """In a few bytes between hosts, since it is asked at every step."""
-        failure = None
-        news = News.FAILED
-        try:
-            news = question(self._courier) if self._courier else news
-        except Exception as error:
-            failure = error
-        if self._transport.size > 1:
-            self._transport.broadcast([code := torch.tensor([news.value])])
-            news = News(int(code))
-        if news == News.FAILED:
-            everyones = self._transport.from_first(failure)
-            raise failure or everyones
-        return news
-
-    def _wait(self, number: int, *until: News) -> News:
-        since = time.monotonic()
-        while (news := self._ask(lambda courier: courier.wait(number, until, since))) not in until:
-            pass
-        self._transport.note_wait(time.monotonic() - since)
-        return news
 
     # Arriving
 
@@ -170,10 +131,11 @@ class SiteRounds:
             self._work.sums = self._saved["work"]
         else:
             self._settle()
-            self._wait(0, News.LOST)
+            self._first.wait(0, News.LOST)
             self._go_to_snapshot()
         self._kept_at = self._next - 1
-        while self._next <= self._plan.last and self._catch_up(self._wait(self._next, *set(News) - {News.UNKNOWN})):
+        any_news = set(News) - {News.UNKNOWN}
+        while self._next <= self._plan.last and self._catch_up(self._first.wait(self._next, *any_news)):
             pass
         if not goes_on:
             self._shared.start_from_it(self._whole_numbers)
@@ -189,13 +151,12 @@ class SiteRounds:
                     stacklevel=2,
                 )
         parts.turns.on_batch.append(self._note_batch)
-        parts.workers.on_edit.append(self._refuse_edit)
-        parts.workers.around_changes.append(self._refusing_change)
+        guard(parts.workers)
 
     def _join(self, facts: dict[str, str], state: dict[str, Any], max_steps: int) -> tuple[str, Plan, bool]:
         """Returns the run's id and plan, and whether this site's checkpoint is as far as the run."""
         saved = self._saved if self._saved.get("name") == self._sites.name else {}
-        self._courier = courier = Courier(self._sites, self._transport.timeout.total_seconds())
+        self._first.courier = courier = Courier(self._sites, self._transport.timeout.total_seconds())
         unchecked = {saved["run"]: FROZEN} if saved else {}  # its steps may have written to them
         run = joining.found_or_match(courier.store, facts, self._position.step, partial(pack, state), unchecked)
         count = len(self._means)
@@ -227,26 +188,9 @@ class SiteRounds:
             from_first(self._transport, lambda: joining.claim_first_batch(self._store, self._sites.name, checksum))
 
     @property
-    def _store(self) -> Any:
+    def _store(self) -> Store:
         assert self._courier is not None
         return self._courier.store
-
-    def _refuse_edit(self, edits: Mapping[str, Tensor]) -> None:
-        if names := sorted(edits.keys() & self._names):
-            raise RuntimeError(
-                f"A hook has changed {names[0]} in the shared model, which the other sites can't learn of. Change it in"
-                " `on_train_batch_start` or `on_train_batch_end`, where that is part of this site's work."
-            )
-
-    @contextmanager
-    def _refusing_change(self) -> Iterator[None]:
-        before = self._rows.weights.entries, self._rows.buffers.entries
-        yield
-        if before != (self._rows.weights.entries, self._rows.buffers.entries):
-            raise RuntimeError(
-                "The model's trainable weights or buffers have changed, and with `sites` they must stay those that the"
-                " run began with. Unfreeze layers and register buffers before `fit`."
-            )
 
     # After each step
 
@@ -256,7 +200,7 @@ class SiteRounds:
         news = News.NONE
         while self._next <= plan.last:
             is_idle = not any(mean.in_flight for mean in self._means)
-            news = self._ask(partial(Courier.news, number=self._next, may_correct=is_idle))
+            news = self._first.ask(partial(Courier.news, number=self._next, may_correct=is_idle))
             if not is_idle and (news == News.OVERDUE or self._step >= plan.step_of(self._next)):
                 self._settle_round()
             elif not self._catch_up(news):
@@ -398,8 +342,8 @@ class SiteRounds:
 
     def _receive(self, number: int) -> None:
         began = time.monotonic()
-        self._is_behind = self._is_behind or self._is_closed or self._wait(number, News.CLOSED, News.LOST) == News.LOST
-        if self._is_behind:
+        if self._is_behind or self._is_closed or self._first.wait(number, News.CLOSED, News.LOST) == News.LOST:
+            self._is_behind = True
             return
         self._closed = self._courier.take(number) if self._courier else None
         commit, self._own = self._transport.from_first(self._closed and (self._closed.commit, self._closed.own))

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -179,6 +180,17 @@ def test_fewer_sites_than_the_quorum_say_for_whom_they_wait_and_then_raise(start
     with warnings_about("waits for oslo in round 2") as said, pytest.raises(RuntimeError, match="oslo.*`quorum` is 2"):
         job("lima")
     assert said
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_sigterm_to_any_process_ends_a_wait_for_the_quorum(start, devices):
+    def signal_soon(trainer, _):
+        if trainer.global_rank == devices - 1:
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
+    options = {"rule": {"timeout": 600}, "sites": {"quorum": 2, "grace": 0.1}, "devices": devices}
+    _, error = start(partial(site, "lima", callbacks=[LambdaCallback(on_train_start=signal_soon)], **options)).outcome()
+    assert "`quorum` is 2" in error and "A signal has ended the wait" in error
 
 
 def test_a_store_that_fails_for_a_while_costs_nothing_and_for_long_is_named(start, bucket, s3_port):

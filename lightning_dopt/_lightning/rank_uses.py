@@ -1,7 +1,10 @@
 """Telling what a hook that runs once in a process does with ``global_rank`` and ``world_size``."""
 
 import inspect
+import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import lightning.pytorch as pl
@@ -74,21 +77,35 @@ class RankUses:
             )
 
 
-def _names_in(function: Any, owner: Any, seen: set[Any]) -> Iterator[str]:
+def _is_users(callee: FunctionType, caller: FunctionType) -> bool:
+    """Whether it is of the caller's package, or of none that is installed."""
+    package, callers = (str(each.__module__).partition(".")[0] for each in (callee, caller))
+    is_installed = package in sys.stdlib_module_names or "-packages" in callee.__code__.co_filename
+    return package == callers or not is_installed
+
+
+def _function_in(value: Any) -> FunctionType | None:
+    value = getattr(value, "__func__", getattr(value, "fget", value))
+    return value if inspect.isfunction(value) else None
+
+
+def _names_in(function: FunctionType | None, owner: Any, seen: set[FunctionType]) -> Iterator[str]:
     """Those in its code in the order of their first use, with those of the user's own functions that it names."""
-    function = getattr(function, "__func__", getattr(function, "fget", function))
-    if not inspect.isfunction(function) or function in seen:
+    if function is None or function in seen:
         return
     seen.add(function)
-    for name in function.__code__.co_names:
+    names = function.__code__.co_names
+    modules = [vars(each) for each in map(function.__globals__.get, names) if inspect.ismodule(each)]
+    scope = ChainMap(function.__globals__, *modules)
+    for name in names:
         yield name
-        callee = inspect.getattr_static(owner, name, function.__globals__.get(name))
-        if getattr(callee, "__globals__", None) is function.__globals__:
+        callee = _function_in(inspect.getattr_static(owner, name, scope.get(name)))
+        if callee is not None and _is_users(callee, function):
             yield from _names_in(callee, owner, seen)
 
 
 def sums_and_size_in(owner: Any, hook: str) -> list[str]:
     """The collectives that the hook's code names, and ``world_size``, in their order. Empty without the former."""
-    names = list(dict.fromkeys(_names_in(getattr(owner, hook), owner, set())))
+    names = list(dict.fromkeys(_names_in(_function_in(getattr(owner, hook)), owner, set())))
     uses = [name for name in names if name in (*_SUMS, "world_size")]
     return uses if set(uses) & set(_SUMS) else []

@@ -1,5 +1,7 @@
 """`world_size` and `global_rank` give a module what it gets under DDP with `workers` devices."""
 
+import runpy
+import sys
 from functools import partial
 
 import lightning.pytorch as pl
@@ -21,6 +23,8 @@ from tests._engine.module.support import (
     stock_ddp,
     trainer,
 )
+
+pytestmark = pytest.mark.shares_processes
 
 
 class ScaledRate(Net):
@@ -203,6 +207,35 @@ def test_a_sum_that_one_process_skips_is_divided_by_one(processes):
             self.head.bias.data.copy_(mean_over_processes(self, torch.ones(2)))
 
     assert fit(Averaging, partial(AllReduceSGD, workers=4), processes).result["head.bias"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("call", ["helpers.summed", "summed"])
+def test_so_is_a_sum_by_a_helper_from_another_file(call, tmp_path, monkeypatch):
+    (tmp_path / "helpers.py").write_text(HELPERS)
+    (tmp_path / "model.py").write_text(MODEL.format(call=call))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "helpers", raising=False)
+    averaging = runpy.run_path("model.py")["Averaging"]
+    assert fit(averaging, partial(AllReduceSGD, workers=4)).result["head.bias"].tolist() == [1, 1]
+
+
+HELPERS = """
+import torch.distributed as dist
+
+def summed(value):
+    if dist.is_initialized():
+        dist.all_reduce(value)
+    return value
+"""
+MODEL = """
+import helpers, torch
+from helpers import summed
+from tests._engine.module.support import Net
+
+class Averaging(Net):
+    def on_train_epoch_end(self):
+        self.head.bias.data.copy_({call}(torch.ones(2)) / self.trainer.world_size)
+"""
 
 
 def test_a_random_split_in_a_data_hook_is_that_of_ddp():

@@ -108,7 +108,7 @@ class GPT(pl.LightningModule):
             return torch.utils.data.DataLoader(rows_of(file.read(HELD_OUT)), 64)
 
     def on_train_start(self) -> None:
-        self.print(f"Training from step {self.global_step} with {self.trainer.strategy.workers} workers", flush=True)
+        self.print(f"Training from step {self.global_step}, workers: {self.trainer.strategy.workers}", flush=True)
 
     def on_save_checkpoint(self, checkpoint: dict) -> None:
         self.print(f"Saving step {self.global_step}", flush=True)

@@ -3,6 +3,7 @@ import gc
 import importlib.metadata
 import logging
 import os
+from contextlib import nullcontext
 
 os.environ["OMP_NUM_THREADS"] = "1"  # a process that has used OpenMP's threads can't fork
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -12,22 +13,36 @@ import pytest
 import torch
 from lightning.fabric.utilities import registry
 
+from tests.support import processes
+
 torch.set_num_threads(1)  # pytest's warning filters have loaded torch before the variable was set
 # Or every Trainer, and every process that joins a group, reads all installed packages.
 registry.entry_points = importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
 importlib.metadata.entry_points(group="torch.distributed.backends")
+if not torch.cuda.device_count():
+    # Or every Trainer looks for a driver, and every seed is kept with a formatted stack for devices that never come.
+    torch.cuda.device_count = functools.cache(torch.cuda.device_count)
+    torch.manual_seed = lambda seed: torch.default_generator.manual_seed(int(seed))
+
+PATCHING = {"monkeypatch", "caplog", "capsys", "capfd"}
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path):
     """Each test has its own folder and seed, and leaves the environment as it was."""
-    monkeypatch.chdir(tmp_path)
+    shares = request.node.get_closest_marker("shares_processes") and not PATCHING & set(request.fixturenames)
     environment = dict(os.environ)
     torch.manual_seed(0)
     logging.getLogger("lightning.pytorch").propagate = True
-    yield
+    with pytest.MonkeyPatch.context() as patch, processes.sharing() if shares else nullcontext():
+        patch.chdir(tmp_path)
+        yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+def pytest_sessionfinish():
+    processes.close_pools()
 
 
 @pytest.hookimpl(tryfirst=True)

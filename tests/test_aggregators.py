@@ -11,6 +11,8 @@ from tests.strategies.plain_clients import WEIGHTS, Client, as_state, floats
 from tests.strategies.problem import BATCH, assert_same, everywhere, fit, samples, shards_of, weights_of
 from tests.support import toys
 
+pytestmark = pytest.mark.shares_processes
+
 UPDATES = torch.tensor([[0.0, 9], [1, 2], [2, 1], [4, 0], [100, 3], [3, 1e30]])
 
 

@@ -11,6 +11,8 @@ from torchmetrics import MeanMetric
 from lightning_dopt import DecentralizedSGD, FedAvg, LocalSGD, TrafficMonitor, load_workers
 from tests._engine.module.support import Net, assert_same, assert_warned_once, fit, loader, ring_of_four, run, trainer
 
+pytestmark = pytest.mark.shares_processes
+
 
 def clip_in_place(module, bound=0.2):
     for weight in module.parameters():

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 from lightning_dopt import AllReduceSGD, DecentralizedSGD, LocalSGD
 from tests.support.toys import SaveAfterBatches, assert_same, distance, state_of, trained
 
+pytestmark = pytest.mark.shares_processes
+
 
 @pytest.fixture(autouse=True)
 def generated_corpus(isolated, tmp_path, monkeypatch):

@@ -41,6 +41,8 @@ from tests._engine.module.support import (
     two_tasks,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def test_negatives_gathered_when_world_size_exceeds_one_are_refused_or_are_those_of_ddp():
     class Contrastive(Net):

@@ -21,6 +21,8 @@ from tests.strategies.plain import (
 from tests.strategies.problem import DECAY, MOMENTUM, SHARD, STEPS, assert_same, train
 from tests.support import toys
 
+pytestmark = pytest.mark.shares_processes
+
 
 @pytest.mark.parametrize(("processes", "group_size"), [(1, 1), (3, 1), (3, 2)])
 @pytest.mark.parametrize("compression", [None, "bf16"])

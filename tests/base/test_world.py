@@ -29,6 +29,8 @@ from tests.support.toys import (
 )
 from tests.support.training import quiet_trainer
 
+pytestmark = pytest.mark.shares_processes
+
 
 def rule(base=dopt.WorkerStrategy, **members):
     return type("Own", (base,), members)

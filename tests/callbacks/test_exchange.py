@@ -18,6 +18,8 @@ from tests.strategies.problem import (
     train,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def every(kind, steps=(1, 2, 3, 4), workers=(0, 1, 2, 3)):
     return [(step, kind, list(workers)) for step in steps]

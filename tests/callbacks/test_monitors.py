@@ -26,6 +26,8 @@ from tests.strategies.problem import (
 )
 from tests.support.processes import first_of
 
+pytestmark = pytest.mark.shares_processes
+
 
 def history_of(monitor, strategy, processes=1, sizes=SIZES, **options):
     def run():

@@ -12,6 +12,8 @@ import lightning_dopt as dopt
 from tests.support.processes import first_of
 from tests.support.toys import ADAM, Net, Scored, assert_same, fit, loader, samples, score, state_of
 
+pytestmark = pytest.mark.shares_processes
+
 STRATEGIES = {
     "gossip": partial(dopt.DecentralizedSGD, workers=5, mix_buffers=False),
     "a delay and groups": partial(dopt.LocalSGD, workers=4, period=3, delay=2, group_size=2),

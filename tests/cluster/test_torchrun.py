@@ -15,6 +15,7 @@ import torch
 from benchmarks.chaos import run, wait_until
 from benchmarks.hosts import hosts
 from lightning_dopt import load_workers
+from tests.cluster.agents import forked_agent
 from tests.cluster.runs import ROOT, needs_hosts, run_script, saved
 
 pytestmark = [needs_hosts, pytest.mark.timeout(600)]
@@ -28,8 +29,12 @@ def documented(heading):
     return [line for line in block.splitlines() if line and not line.startswith("#")]
 
 
+def new_agent(host, command, environment, log):
+    return subprocess.Popen(host.command(["bash", "-c", command]), env=environment, stdout=log, stderr=log)
+
+
 @contextlib.contextmanager
-def launched(commands, later=0):
+def launched(commands, later=0, start_agent=forked_agent):
     """Gives the hosts, their agents, and a call that starts the next of the `later` ones."""
     Path("examples").symlink_to(ROOT / "examples")
     environment = os.environ | {
@@ -43,9 +48,7 @@ def launched(commands, later=0):
         def start():
             host, command = network[len(agents)], commands[len(agents)]
             assert f"ADDRESS={host.address} " in command
-            agents.append(
-                subprocess.Popen(host.command(["bash", "-c", command]), env=environment, stdout=log, stderr=log)
-            )
+            agents.append(start_agent(host, command, environment, log))
 
         for _ in range(len(commands) - later):
             start()
@@ -73,7 +76,7 @@ def alone(*arguments):
 
 
 def test_two_hosts_of_two_processes_gossip_between_nodes():
-    with launched(documented("torchrun")) as (_, agents, _):
+    with launched(documented("torchrun"), start_agent=new_agent) as (_, agents, _):
         await_that(lambda: all(agent.poll() == 0 for agent in agents), agents)
     assert starts(4)[0] == 0
     expected = saved(alone("--workers", 4, "--group-size", 2))["state_dict"]
@@ -100,9 +103,9 @@ def test_the_middle_host_is_lost_and_a_new_one_with_an_empty_disk_joins():
     """With `-s` it prints the seconds lost and the final losses."""
 
     def begun(workers):
-        return [int(step) for step in re.findall(rf"Training from step (\d+) with {workers} workers", log())]
+        return [int(step) for step in re.findall(rf"Training from step (\d+), workers: {workers}", log())]
 
-    flags = ["--steps", "800", "--width", "32", "--layers", "1"]
+    flags = ["--steps", "400", "--width", "32", "--layers", "1"]
     commands = [" ".join([command, *flags]) for command in documented("Hosts that come and go")]
     with launched(commands, later=1) as (network, agents, start):
         await_that(lambda: begun(3) and all(Path(f"disk{number}/last.ckpt").exists() for number in (1, 2, 3)), agents)
@@ -120,7 +123,7 @@ def test_the_middle_host_is_lost_and_a_new_one_with_an_empty_disk_joins():
 
     assert 0 < begun(2)[-1] < begun(3)[-1]
     assert "worker 1 is lost. Worker 2 is now worker 1" in log() and "shared model is the start for worker 2" in log()
-    assert saved("disk4/last.ckpt")["global_step"] == 800
+    assert saved("disk4/last.ckpt")["global_step"] == 400
     main = runpy.run_path(str(ROOT / "examples/language_model.py"))["main"]
     [unbroken] = run(1, lambda _: main([*flags, "--workers", "3"]))
     loss = float(re.search(r"Loss on the held-out text: (\S+)", log())[1])

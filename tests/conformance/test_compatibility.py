@@ -10,6 +10,8 @@ from tests.conformance.cases import CASES, every_case
 from tests.conformance.features import FEATURES
 from tests.support.toys import fit, score, state_of
 
+pytestmark = pytest.mark.shares_processes
+
 WAYS_OUT = {"1 per process": {"workers": 1}, "`partition=None` and `scoping`": {"partition": None, "scoping": 0.1}}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_dopt import load_workers
-from tests.conformance.cases import WORKERS, every_case
+from tests.conformance.cases import WORKERS, every_case, every_rule
 from tests.support.processes import on_processes
 from tests.support.toys import (
     ADAM,
@@ -26,6 +27,8 @@ from tests.support.toys import (
     trained,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def train(case, module=None, **options):
     """With dropout, BatchNorm, Adam, shuffling and a scheduler. An epoch is 7 batches and 4 updates."""
@@ -35,39 +38,38 @@ def train(case, module=None, **options):
     return state_of(module)
 
 
+@cache
+def unbroken(case):
+    return train(case)
+
+
 @every_case
-def test_the_layout_does_not_change_the_result(case):
+def test_neither_the_layout_nor_a_resume_on_other_process_counts_changes_the_result(case):
     expected = train(case, save="one.ckpt")
     assert distance(expected, state_of(Net(noisy=True))) > 0.01
 
-    for result in on_processes(3, lambda: train(case, devices=3, save="three.ckpt")):
-        assert_same(result, expected, case.tolerance)
-    assert len(load_workers("one.ckpt")) == WORKERS
-    assert_same(load_workers("three.ckpt"), load_workers("one.ckpt"), case.tolerance)
-
-
-@every_case
-def test_a_run_resumes_exactly_on_other_process_counts(case):
     # Batch 3 is in mid-accumulation and mid-round, 6 starts an exchange and 7 ends the epoch. At 8 the exchange is
     # still in flight, in mid-accumulation. At 11 a second one has started.
     breaks = (1, 3) if case.in_rounds else (3, 6, 7, 8, 11)
     at_epoch_end = ModelCheckpoint(".", "{epoch}", save_top_k=-1, auto_insert_metric_name=False)
-    saving = {"callbacks": [SaveAfterBatches(*breaks), at_epoch_end], "enable_checkpointing": True}
-    unbroken = on_processes(2, lambda: train(case, devices=2, **saving))[0]
+    saving = {"callbacks": [SaveAfterBatches(*breaks), at_epoch_end], "save": "three.ckpt"}
+    on_three = on_processes(3, lambda: train(case, devices=3, **saving))
+    assert_same(on_three, [expected] * 3, case.tolerance)
+    assert len(workers := load_workers("one.ckpt")) == WORKERS
+    assert_same(load_workers("three.ckpt"), workers, case.tolerance)
 
-    on_one = {count: train(case, resume=f"{count}.ckpt") for count in (0, *breaks)}
-    assert_same(on_one, dict.fromkeys(on_one, unbroken), case.tolerance)
-
-    on_three = on_processes(3, lambda: {n: train(case, devices=3, resume=f"{n}.ckpt") for n in breaks[-2:-1]})[0]
-    assert_same(on_three, dict.fromkeys(on_three, unbroken), case.tolerance)
+    *others, on_two, last = breaks
+    resumed = {count: train(case, resume=f"{count}.ckpt") for count in (0, *others, last)}
+    resumed[on_two] = on_processes(2, lambda: train(case, devices=2, resume=f"{on_two}.ckpt"))[0]
+    assert_same(resumed, dict.fromkeys(resumed, on_three[0]), case.tolerance)
 
 
 @every_case
 def test_a_resumed_run_can_be_broken_again(case):
-    unbroken = train(case, callbacks=[SaveAfterBatches(1)])
+    expected = train(case, callbacks=[SaveAfterBatches(1)])
     shutil.move("1.ckpt", "first.ckpt")
     train(case, resume="first.ckpt", callbacks=[SaveAfterBatches(2)])
-    assert_same(train(case, resume="2.ckpt"), unbroken)
+    assert_same(train(case, resume="2.ckpt"), expected)
 
 
 @every_case
@@ -80,7 +82,7 @@ def test_validating_logging_and_saving_leave_training_unchanged(case):
         "log_every_n_steps": 1,
         "callbacks": [SaveAfterBatches(1, 3, 6, 8)],
     }
-    assert_same(train(case, Scored(ADAM, noisy=True, decay=0.9), **looking), train(case))
+    assert_same(train(case, Scored(ADAM, noisy=True, decay=0.9), **looking), unbroken(case))
 
 
 @every_case
@@ -93,7 +95,7 @@ def test_validation_the_checkpoint_and_the_module_hold_one_model(case):
     assert trainer.callback_metrics["val_loss"].item() == pytest.approx(score(reloaded, samples(10)), rel=1e-6)
 
 
-@every_case
+@every_rule
 def test_a_strategy_can_be_copied_and_given_to_a_second_trainer(case):
     strategy = case()
     before = copy.deepcopy(strategy)
@@ -108,7 +110,7 @@ def test_a_strategy_can_be_copied_and_given_to_a_second_trainer(case):
 
 @every_case
 def test_a_model_longer_than_one_chunk_of_the_arithmetic_trains_alike(case, monkeypatch):
-    whole = train(case)
+    whole = unbroken(case)
     for module in ("_engine.exchanges.mixing", "_engine.comm.sums", "vector", "projection"):
         monkeypatch.setattr(f"lightning_dopt.{module}.chunk_width", lambda *_, **__: 24)
     assert sum(parameter.numel() for parameter in Net().parameters()) > 24

@@ -12,9 +12,11 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from lightning_dopt import load_workers
-from tests.conformance.cases import CASES, WORKERS, every_case
+from tests.conformance.cases import CASES, WORKERS, every_case, every_rule
 from tests.support.processes import on_processes
 from tests.support.toys import ADAM, MOMENTUM, Net, assert_same, distance, fit, loader, shards, state_of, trained
+
+pytestmark = pytest.mark.shares_processes
 
 ROUNDS = [name for name, case in CASES.items() if case.in_rounds and not case.is_private]
 
@@ -48,7 +50,7 @@ def test_clipping_is_the_last_thing_done_to_the_gradient(case):
     assert norms == pytest.approx([0.01] * len(norms), rel=1e-3)
 
 
-@every_case
+@every_rule
 def test_the_scheduler_advances_once_a_step_for_all_workers(case):
     rates = set()
 
@@ -81,7 +83,7 @@ class Counting(Net):
         self.targets.append(batch[1])
 
 
-@every_case
+@every_rule
 def test_logs_count_each_training_batch_once_on_an_uneven_layout(case):
     def run():
         module = Counting()
@@ -156,7 +158,7 @@ def test_buffers_keep_shape_dtype_and_value(case):
     assert (result["body.1.running_mean"].abs().max() > 0) == case.takes_batch_norm
 
 
-@every_case
+@every_rule
 def test_processes_that_were_given_different_seeds_take_those_of_the_first(case):
     def run(devices):
         seeds = dict.fromkeys(case().seed_arguments, 5 + int(os.environ.get("LOCAL_RANK", 0)))
@@ -168,7 +170,7 @@ def test_processes_that_were_given_different_seeds_take_those_of_the_first(case)
         assert_same(state, expected, case.tolerance)
 
 
-@every_case
+@every_rule
 def test_state_below_an_attribute_that_first_changes_late_is_alike_on_any_layout(case):
     class Late(Net):
         def __init__(self):

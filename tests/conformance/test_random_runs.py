@@ -18,6 +18,8 @@ from tests.strategies.own_rules import Choco, Dithered, Restless, Scaffold, Sign
 from tests.support.processes import first_of
 from tests.support.toys import ADAM, MOMENTUM, SGD, SaveAfterBatches, Scored, assert_same, fit, loader, state_of
 
+pytestmark = pytest.mark.shares_processes
+
 SEEDS = range(*map(int, os.environ.get("DRAWS", "0:20").split(":")))
 GROUPS = {"group_size": [1, 1, 2]}
 WIRES = {"compression": [None, None, None, "int8", "int4", Signs(), Dithered()]}

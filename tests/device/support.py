@@ -21,7 +21,7 @@ def on_standin(count, function, **options):
         standin.install()
         return function()
 
-    return on_processes(count, run, **{"timeout": 110} | options)
+    return on_processes(count, run, **{"timeout": 110, "kind": "stand-in"} | options)
 
 
 def fit_there(module, strategy, *arguments, **options):

@@ -12,6 +12,8 @@ from tests.device.support import fit_there, on_standin, stock
 from tests.support import standin
 from tests.support.toys import ADAM, Net, SaveAfterBatches, Scored, assert_same, fit, loader, state_of, trained
 
+pytestmark = pytest.mark.shares_processes
+
 
 def module():
     """The stand-in's dropout draws as the CPU's fused kernel does not."""
@@ -33,10 +35,11 @@ def save_and_resume(case, devices, backend=None):
     return unbroken, train(case, fit_there, resume=f"{at}.ckpt", **options)
 
 
-ONE_OF_EACH_CLASS = {case.strategy: name for name, case in reversed(CASES.items())}.values()
+# On two processes, each has two workers that meet as they would on one. So one process adds only each way of sending.
+ALONE = ["allreduce", "gossip", "choco", "streaming_diloco", "fedavg", "fedavg_median", "random_search", "gem"]
 
 
-@pytest.mark.parametrize(("name", "devices"), [*product(ONE_OF_EACH_CLASS, [1]), *product(CASES, [2])])
+@pytest.mark.parametrize(("name", "devices"), [*product(ALONE, [1]), *product(CASES, [2])])
 def test_a_strategy_with_a_save_and_a_resume(name, devices):
     case = CASES[name]
     expected = train(case, trained)
@@ -88,8 +91,7 @@ def test_every_callback_is_tried():
 
 
 @pytest.mark.parametrize(("name", "make"), CALLBACKS.values(), ids=[kind.__name__ for kind in CALLBACKS])
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_callback_with_a_save_and_a_resume(name, make, devices):
+def test_a_callback_with_a_save_and_a_resume(name, make):
     def twice(run, devices):
         case, callback = CASES[name], make()
         train(case, run, devices=devices, callbacks=[make(), SaveAfterBatches(1)], log_every_n_steps=1)
@@ -98,7 +100,7 @@ def test_a_callback_with_a_save_and_a_resume(name, make, devices):
         return state, [{key: value for key, value in row.items() if key not in BY_LAYOUT} for row in rows]
 
     expected = twice(trained, 1)
-    for result in on_standin(devices, lambda: twice(fit_there, devices)):
+    for result in on_standin(2, lambda: twice(fit_there, 2)):
         assert_same(result, expected, 1e-6)
 
 

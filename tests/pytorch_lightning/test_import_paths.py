@@ -1,6 +1,7 @@
 """The library under `pytorch_lightning`, beside `lightning.pytorch`."""
 
-import subprocess
+import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import torch
 
 import lightning_dopt
 import lightning_dopt.pytorch_lightning as dopt
+from tests.cluster.agents import Forked
+from tests.cluster.runs import run_script
 from tests.conformance.cases import CASES, WORKERS
 from tests.support.processes import first_of
 from tests.support.toys import ADAM, Net, assert_same, loader, state_of, trained
@@ -100,15 +103,14 @@ def test_that_packages_command_line_spawns_a_run():
     strategy = ["=lightning_dopt.pytorch_lightning.LocalSGD", ".workers=3", ".period=2", ".start_method=spawn"]
     flags = [f"strategy{each}" for each in strategy] + ["callbacks+=lightning_dopt.pytorch_lightning.TrafficMonitor"]
     flags += ["devices=2", "max_steps=4", "accelerator=cpu", "logger=false", "enable_checkpointing=false"]
-    done = subprocess.run(
-        [sys.executable, "main.py", *(f"--trainer.{f}" for f in flags)], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    command = ["main.py", *(f"--trainer.{flag}" for flag in flags)]
+    assert Forked(lambda: run_script(command), dict(os.environ)).wait(110) == 0
     assert len(dopt.load_workers("end.ckpt")) == 3
     assert torch.load("history.pt")[-1]["dopt/exchanges"] == 2
 
 
-def test_a_pytorch_lightning_that_is_too_old_is_named():
-    code = "import pytorch_lightning as pl; pl.__version__ = '2.4.0'; import lightning_dopt.pytorch_lightning"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
-    assert "needs pytorch_lightning 2.5.3 or later, and 2.4.0 is installed" in result.stderr
+def test_a_pytorch_lightning_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(old, "__version__", "2.4.0")
+    monkeypatch.delitem(sys.modules, dopt.__name__)
+    with pytest.raises(ImportError, match="needs pytorch_lightning 2.5.3 or later, and 2.4.0 is installed"):
+        importlib.import_module(dopt.__name__)

@@ -21,6 +21,8 @@ from tests.strategies.problem import (
 )
 from tests.support.processes import first_of
 
+pytestmark = pytest.mark.shares_processes
+
 
 def plain_allreduce(compression=None, clip=None):
     (shared,) = replicas_of(5, group_size=5)

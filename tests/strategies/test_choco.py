@@ -13,7 +13,7 @@ from tests.strategies.plain_codecs import q
 from tests.strategies.problem import STEPS, assert_same, distance, flat
 from tests.support import toys
 
-pytestmark = pytest.mark.filterwarnings("ignore:DiLoCo trains badly")
+pytestmark = [pytest.mark.shares_processes, pytest.mark.filterwarnings("ignore:DiLoCo trains badly")]
 
 
 @layouts

@@ -23,7 +23,7 @@ from tests.strategies.plain_codecs import Feedback, q
 from tests.strategies.problem import PLAIN_SGD, STEPS, Regression, assert_same, train
 from tests.support import toys
 
-pytestmark = pytest.mark.filterwarnings("ignore:DiLoCo trains badly")
+pytestmark = [pytest.mark.shares_processes, pytest.mark.filterwarnings("ignore:DiLoCo trains badly")]
 
 
 def flat_of(state):

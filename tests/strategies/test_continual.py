@@ -16,7 +16,7 @@ from tests.strategies.problem import BATCH, PLAIN_SGD, Regression, assert_same, 
 from tests.support.processes import first_of
 from tests.support.training import quiet_trainer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.shares_processes, pytest.mark.slow]
 
 TASKS = [samples(18, seed) for seed in range(3)]
 

@@ -12,6 +12,8 @@ from tests.strategies.problem import (
 )
 from tests.support.training import quiet_trainer
 
+pytestmark = pytest.mark.shares_processes
+
 
 @pytest.mark.parametrize("processes", [1, 2, 3])
 def test_experience_replay_adds_the_gradient_on_a_sample_of_all_memories(processes):

@@ -26,6 +26,8 @@ from tests.strategies.problem import (
     distance,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def plain_fedavg(cohorts, **options):
     """The consensus, and the personal model of each client that has trained."""

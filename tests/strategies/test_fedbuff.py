@@ -13,6 +13,8 @@ from tests.strategies.plain_clients import CLIENTS, DATA, SPARE, WEIGHTS, Client
 from tests.strategies.plain_codecs import q
 from tests.strategies.problem import MOMENTUM, SHARD, assert_same, everywhere, fit, train, weights_of
 
+pytestmark = pytest.mark.shares_processes
+
 ROUNDS = 7
 
 

@@ -16,6 +16,8 @@ from tests.strategies.problem import (
 )
 from tests.support.training import quiet_trainer
 
+pytestmark = pytest.mark.shares_processes
+
 
 @pytest.mark.parametrize("processes", [1, 2, 3])
 @pytest.mark.parametrize("margin", [0, 0.5])

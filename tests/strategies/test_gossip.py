@@ -12,6 +12,8 @@ from tests.strategies import graphs
 from tests.strategies.plain import mix_statistics, outcome_of, quantised, replicas_of, sent_statistics
 from tests.strategies.problem import ADAM, MOMENTUM, SHARD, STEPS, Regression, assert_same, distance, train
 
+pytestmark = pytest.mark.shares_processes
+
 both_orders = pytest.mark.parametrize("overlap", [True, False], ids=["overlap", "step first"])
 both_layouts = pytest.mark.parametrize("processes", [1, 2])
 

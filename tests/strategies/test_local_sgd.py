@@ -29,6 +29,8 @@ from tests.strategies.problem import (
 )
 from tests.support.processes import on_processes
 
+pytestmark = pytest.mark.shares_processes
+
 CASES = {
     "local sgd, ending in mid-round": (LocalSGD, {"period": 3}),
     "local sgd, ending on an exchange": (LocalSGD, {"period": 3, "steps": 9, "optimizer": ADAM}),

@@ -9,7 +9,7 @@ from tests.strategies.plain import replicas_of
 from tests.strategies.problem import assert_same
 from tests.support import toys
 
-pytestmark = pytest.mark.filterwarnings("ignore:DiLoCo trains badly")
+pytestmark = [pytest.mark.shares_processes, pytest.mark.filterwarnings("ignore:DiLoCo trains badly")]
 
 
 @layouts

@@ -12,6 +12,8 @@ from tests.strategies.problem import ADAM, DECAY, MOMENTUM, SHARD, Regression, a
 from tests.support.processes import first_of
 from tests.support.toys import Net, fit, loader, state_of
 
+pytestmark = pytest.mark.shares_processes
+
 PERIOD, STEPS = 4, 11
 
 

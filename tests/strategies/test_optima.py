@@ -14,7 +14,7 @@ from lightning_dopt._engine.exchanges.mixing import correct_buffers
 from tests.support.processes import first_of
 from tests.support.toys import assert_same, fit
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.shares_processes, pytest.mark.slow]
 
 CURVATURES, TARGETS = [1.0, 2.0, 1.5, 0.5], [0.0, 1.0, 2.0, 9.0]
 OPTIMUM = (0 + 2 + 3 + 4.5) / 5

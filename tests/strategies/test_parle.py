@@ -21,6 +21,8 @@ from tests.strategies.problem import (
     train,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 CASES = {
     "parle": (Parle, {"period": 3}),
     "parle, reaching both caps": (

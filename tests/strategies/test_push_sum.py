@@ -11,6 +11,8 @@ from lightning_dopt.topologies import Graph
 from tests.strategies.plain import mix_statistics, outcome_of, replicas_of, sent_statistics, state_dict
 from tests.strategies.problem import SHARD, STEPS, Regression, assert_same, fit, samples, train
 
+pytestmark = pytest.mark.shares_processes
+
 EDGES = [(0, 1), (1, 2), (2, 3), (3, 0), (0, 2), (0, 3)]
 ADJACENCY = torch.zeros(4, 4, dtype=torch.float64).index_put(tuple(torch.tensor(EDGES).T), torch.ones(()).double())
 SHARES = ((ADJACENCY + torch.eye(4)) / (ADJACENCY.sum(1, keepdim=True) + 1)).T

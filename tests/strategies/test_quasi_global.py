@@ -12,6 +12,8 @@ from tests.strategies.problem import ADAM, MOMENTUM, PLAIN_SGD, STEPS, assert_sa
 from tests.strategies.skewed import layouts, mixed, run
 from tests.support.toys import Net, fit, trained
 
+pytestmark = pytest.mark.shares_processes
+
 
 @layouts
 @pytest.mark.parametrize("nesterov", [False, True])

@@ -26,6 +26,8 @@ from tests.strategies.problem import (
 )
 from tests.support.training import quiet_trainer
 
+pytestmark = pytest.mark.shares_processes
+
 WORKERS, DIRECTIONS, SIGMA = 3, 2, 0.01
 
 

@@ -23,7 +23,7 @@ from tests.strategies.problem import (
     shards_of,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.shares_processes, pytest.mark.slow]
 
 in_place_or_not = pytest.mark.parametrize("in_place", [False, True], ids=["copy", "in place"])
 

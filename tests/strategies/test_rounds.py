@@ -22,6 +22,8 @@ from tests.strategies.problem import (
     train,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 @pytest.mark.parametrize(("group_size", "processes"), [(2, 1), (2, 2), (3, 4)])
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from tests.strategies.plain import START, mean
 from tests.strategies.plain_clients import CLIENTS, HEAD, WEIGHTS, Client, as_state, federate, matching
 from tests.strategies.problem import assert_same
 
+pytestmark = pytest.mark.shares_processes
+
 
 def plain_scaffold(cohorts, local_steps, proximal_mu=0, personal=()):
     clients, own = [Client(shard) for shard in CLIENTS], [0 * START] * 3

@@ -12,6 +12,8 @@ from tests.strategies.problem import ADAM, PLAIN_SGD, STEPS, assert_same
 from tests.strategies.skewed import layouts, mixed, run
 from tests.support.toys import Net, fit, float16_with_scaler, score, trained
 
+pytestmark = pytest.mark.shares_processes
+
 
 @layouts
 @pytest.mark.parametrize("optimizer", [PLAIN_SGD, ADAM], ids=["SGD", "Adam"])

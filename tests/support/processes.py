@@ -1,4 +1,9 @@
-"""Real processes for tests, forked from the test's own so that they start in milliseconds."""
+"""Real processes for tests, forked from the test's own so that they start in milliseconds.
+
+Tests with the marker `shares_processes` take turns on processes that were forked once. Those get the function, the
+folder, the environment and torch's random state, and nothing else that the test has changed. So such a test must not
+patch anything but through `monkeypatch`, which gives it processes of its own, nor share a variable by `nonlocal`.
+"""
 
 import multiprocessing
 import os
@@ -6,10 +11,18 @@ import socket
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
+
+from tests.support.pool import Pool
+
+_pools = {}
+_sharer = None
+"""The id of the process whose test may share, which a process that it forks may not."""
 
 
 @dataclass
@@ -27,24 +40,45 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _child(function, rank, count, port, result):
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+@contextmanager
+def sharing():
+    global _sharer
+    _sharer = os.getpid()
     try:
-        outcome = function()
+        yield
+    finally:
+        _sharer = None
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def _outcome_of(function, folder, environment, random_state):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_rng_state(random_state)
+    try:
+        return function()
     except BaseException as error:
-        outcome = Failure([kind.__name__ for kind in type(error).__mro__], str(error), traceback.format_exc())
-    torch.save(outcome, result)
+        return Failure([kind.__name__ for kind in type(error).__mro__], str(error), traceback.format_exc())
 
 
-def on_processes(count, function, *, timeout=60, check=True):
-    """Call `function()` in `count` processes that a `Trainer(devices=count)` joins up. Returns the results by rank.
+def _traces(results):
+    failures = {rank: result for rank, result in results.items() if isinstance(result, Failure)}
+    return "\n".join(f"process {rank}: {failure.trace}" for rank, failure in failures.items())
 
-    With `check=False` a process that raised gives a `Failure`, and one that was killed gives None.
-    """
-    context, port = multiprocessing.get_context("fork"), free_port()
+
+def _on_own_processes(calls, timeout, check):
+    def save_outcome(call, file):
+        torch.save(call(), file)
+
+    context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, str(rank)) for rank in range(count)]
-        children = [context.Process(target=_child, args=(function, r, count, port, files[r])) for r in range(count)]
+        files = [Path(folder, str(rank)) for rank in range(len(calls))]
+        children = [context.Process(target=save_outcome, args=pair) for pair in zip(calls, files, strict=True)]
         deadline = time.monotonic() + timeout
         try:
             for child in children:
@@ -57,14 +91,47 @@ def on_processes(count, function, *, timeout=60, check=True):
                 child.kill()
                 child.join()
         results = [torch.load(file, weights_only=False) if file.exists() else None for file in files]
-    traces = "\n".join(
-        f"process {r}: {result.trace}" for r, result in enumerate(results) if isinstance(result, Failure)
-    )
+    traces = _traces(dict(enumerate(results)))
     assert not hung, f"processes {hung} still ran after {timeout} s\n{traces}"
     if check:
         assert not traces, traces
         assert all(child.exitcode == 0 for child in children), [child.exitcode for child in children]
     return results
+
+
+def _on_shared_processes(calls, timeout, kind):
+    """After any failure the processes are ended, so that it can't spread to another test."""
+    key = len(calls), kind
+    pool = _pools.pop(key, None) or Pool(len(calls))
+    try:
+        results = pool.call(calls, timeout)
+        hung = [rank for rank in range(len(calls)) if rank not in results]
+        assert not hung, f"processes {hung} still ran after {timeout} s\n{_traces(results)}"
+        assert not _traces(results), _traces(results)
+    except BaseException:
+        pool.close()
+        raise
+    if pool.clean:
+        _pools[key] = pool
+    else:
+        pool.close()
+    return list(results.values())
+
+
+def on_processes(count, function, *, timeout=60, check=True, kind="plain"):
+    """Call `function()` in `count` processes that a `Trainer(devices=count)` joins up. Returns the results by rank.
+
+    With `check=False` a process that raised gives a `Failure`, and one that was killed gives None. Only functions of
+    one `kind` share processes.
+    """
+    job = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(count))
+    calls = [
+        partial(_outcome_of, function, os.getcwd(), job | {"LOCAL_RANK": str(rank)}, torch.get_rng_state())
+        for rank in range(count)
+    ]
+    if check and _sharer == os.getpid():
+        return _on_shared_processes(calls, timeout, kind)
+    return _on_own_processes(calls, timeout, check)
 
 
 def first_of(count, function, **options):

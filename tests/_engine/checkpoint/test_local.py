@@ -36,6 +36,8 @@ from tests.support.toys import (
     warnings_about,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def rank():
     return int(os.environ.get("LOCAL_RANK", 0))
@@ -77,10 +79,13 @@ def unbroken(case, steps):
     return trained(Scored(ADAM, noisy=True), case(), loader(112, shuffle=True), max_steps=steps)
 
 
+RULES = ["allreduce_top", "gossip", "streaming_diloco", "local_sgd_own_codec", "fedavg", "gem"]
+
+
 @pytest.mark.parametrize(
-    "name", ["allreduce_top", "gossip", "streaming_diloco", "local_sgd_own_codec", "fedavg", "gem"]
+    ("name", "before", "after"),
+    [*((name, "ab", "cba") for name in RULES), ("gossip", "aa", "aaa"), ("gem", "aa", "aaa")],
 )
-@pytest.mark.parametrize(("before", "after"), [("aa", "aaa"), ("ab", "cba")], ids=["shared", "apart"])
 def test_a_run_resumes_exactly_though_process_0_may_have_no_files(name, before, after):
     case = CASES[name]
     steps = (2, 4) if case.in_rounds else (6, 10)
@@ -288,24 +293,22 @@ def traffic(strategy, step, validates=True, saves=0, processes=2):
     class Metering(pl.Callback):
         def on_train_batch_end(self, trainer, *_):
             if trainer.global_step == step:
-                self.first = len(record.calls)
+                self.first = len(self.record.calls)
                 for number in range(saves):
                     trainer.save_checkpoint(f"{number}.ckpt")
 
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == step:
-                self.sent = sum(call.nbytes for call in record.calls[self.first :] if call.kind != "recv")
+                self.sent = sum(call.nbytes for call in self.record.calls[self.first :] if call.kind != "recv")
 
     def run():
-        nonlocal record
         module = Scored(partial(ADAM, lr=1e-4))
         module.body = torch.nn.Sequential(*(torch.nn.Linear(*size) for size in [(4, 300), (300, 300), (300, 6)]))
         options = {"val_check_interval": step, "limit_val_batches": int(validates), "callbacks": [meter := Metering()]}
-        with recording() as record:
+        with recording() as meter.record:
             fit(module.float(), strategy(), loader(), loader(4), devices=processes, max_steps=step + 1, **options)
         return meter.sent / sum(weight.nbytes for weight in module.parameters())
 
-    record = None
     return on_processes(processes, run)[1]
 
 

@@ -30,6 +30,8 @@ from tests.support.toys import (
     warnings_about,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def read(path):
     return torch.load(path, weights_only=True)

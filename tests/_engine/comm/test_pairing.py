@@ -18,19 +18,18 @@ LAYOUTS = [(3, 7, 1), (4, 4, 1), (4, 10, 2)]
 def check(processes, cases, model=Classifier, steps=6):
     """Each case makes a strategy. Saves fall at steps 3 and 6, where delayed exchanges are in flight."""
 
-    def fit(case, folder):
-        saving = ModelCheckpoint(folder, every_n_train_steps=3)
-        return train(cases[case](), model(), max_steps=steps, callbacks=[saving])
+    def fit(case, *callbacks):
+        return train(cases[case](), model(), max_steps=steps, callbacks=list(callbacks))
 
     def recorded(rank):
         results = {}
         for index, case in enumerate(cases):
             with as_under_nccl(), recording() as record:
-                results[case] = fit(case, f"recorded/{index}"), record
+                results[case] = fit(case, ModelCheckpoint(str(index), every_n_train_steps=3)), record
         return results
 
     by_rank = run(processes, recorded)
-    [expected] = run(1, lambda _: [fit(case, f"alone/{index}") for index, case in enumerate(cases)])
+    expected = [fit(case) for case in cases]
     for case, weights in zip(cases, expected, strict=True):
         try:
             check_nccl_rules([results[case][1] for results in by_rank])

@@ -27,6 +27,8 @@ from tests.support.toys import (
     trained,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 class Recording(Net):
     """`batches[worker][epoch]` lists the batches, whose samples are numbers."""

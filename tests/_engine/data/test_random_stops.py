@@ -10,6 +10,8 @@ import pytest
 import lightning_dopt as dopt
 from tests._engine.data.support import INDEXED, LITDATA, LOADERS, SPLIT, Seen, train, write_litdata
 
+pytestmark = pytest.mark.shares_processes
+
 RULES = [
     dopt.AllReduceSGD,
     partial(dopt.DecentralizedSGD, "ring"),

@@ -24,6 +24,8 @@ from tests._engine.data.support import (
     write_litdata,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 diloco = partial(DiLoCo, period=2, workers=2)
 
 

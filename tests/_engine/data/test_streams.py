@@ -27,6 +27,8 @@ from tests.support.toys import (
     warnings_about,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 INPUTS, TARGETS = samples(4).tensors
 READ = []
 

@@ -10,6 +10,8 @@ from tests.device.support import MODEL_BYTES, Wide, rows
 from tests.support.processes import first_of, on_processes
 from tests.support.toys import Net, SaveAfterBatches, fit, loader
 
+pytestmark = pytest.mark.shares_processes
+
 STEPS, STEP, LATENCY, MBIT = 8, 0.3, 0.01, 20
 MODEL = MODEL_BYTES * 8 / (MBIT * 1e6)
 """Its seconds on the link."""

@@ -30,6 +30,8 @@ from tests._engine.module.support import (
     trainer,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 @dataclass(slots=True)
 class Slotted:

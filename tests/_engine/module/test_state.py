@@ -38,6 +38,8 @@ from tests._engine.module.support import (
     two_tasks,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def test_the_references_agree_on_a_module_that_does_nothing_unusual():
     assert_same(fit(Net, all_reduce), fit(Net, stock_ddp, 2))

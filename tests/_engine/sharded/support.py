@@ -123,7 +123,7 @@ class Case:
         return whole_state(module) if shard else {name: each.clone() for name, each in module.state_dict().items()}
 
 
-def on_shared_processes(count, calls):
+def results_of_calls(count, calls):
     """The result of each of the named calls, by rank."""
 
     def run():
@@ -140,7 +140,7 @@ def on_shared_processes(count, calls):
 
 def assert_sharding_changes_nothing(count, cases):
     """A sum in 16 bits is rounded in each process, so such a case is compared on as many groups of processes."""
-    sharded = on_shared_processes(count, {name: partial(case.run, count, count, True) for name, case in cases.items()})
+    sharded = results_of_calls(count, {name: partial(case.run, count, count, True) for name, case in cases.items()})
     for name, case in cases.items():
         devices = 2 if "bf16" in name else 1
         expected = first_of(devices, partial(case.run, count, devices, False))

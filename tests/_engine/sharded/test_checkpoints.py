@@ -16,7 +16,7 @@ from tests._engine.sharded.support import (
     Case,
     Trusting,
     assert_same_as,
-    on_shared_processes,
+    results_of_calls,
     whole_state,
 )
 from tests.support.processes import on_processes
@@ -56,7 +56,7 @@ def test_a_run_resumes_exactly_with_or_without_shards(names):
         calls[name, "saving"] = partial(case.run, 4, 4, True, callbacks=[SaveAs(f"sharded/{name}.ckpt", batch)])
         for folder in ("whole", "sharded"):
             calls[name, folder] = partial(case.run, 4, 4, True, resume=f"{folder}/{name}.ckpt")
-    for (name, what), weights in on_shared_processes(4, calls)[3].items():
+    for (name, what), weights in results_of_calls(4, calls)[3].items():
         assert_same_as(f"{name}, {what}", weights, expected[name])
     for name in names:
         assert_same_as(name, CASES[name][0].run(4, 1, False, resume=f"sharded/{name}.ckpt"), expected[name])

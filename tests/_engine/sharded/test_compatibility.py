@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lightning_dopt as dopt
-from tests._engine.sharded.support import is_sharded, on_shared_processes, whole_state
+from tests._engine.sharded.support import is_sharded, results_of_calls, whole_state
 from tests.conformance.features import FEATURES, Skipping
 from tests.conformance.test_compatibility import read_table
 from tests.support.processes import on_processes
@@ -55,7 +55,7 @@ def test_a_feature_trains_or_is_refused_as_the_table_says():
     calls = {name: partial(assert_trains, FEATURES[name]) for name, cell in cells.items() if cell == "yes"}
     calls |= {name: partial(assert_refused, name, FEATURES[name]) for name, cell in cells.items() if cell == "no"}
     assert cells.keys() - calls.keys() == {"A step that returns `None`"}
-    on_shared_processes(2, calls)
+    results_of_calls(2, calls)
 
 
 def test_a_worker_that_skips_a_batch_alone_is_named():

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import lightning_dopt as dopt
-from tests._engine.sharded.support import Block, Blocks, on_shared_processes
+from tests._engine.sharded.support import Block, Blocks, results_of_calls
 from tests._engine.test_costs import events_of, profiler
 from tests.cluster.calls import recording
 from tests.support.processes import on_processes
@@ -71,7 +71,7 @@ def test_the_link_between_groups_carries_what_it_does_without_shards():
         crossing = [call.nbytes for call in seen.record.calls if call.kind == "send" and call.peer // 2 != group]
         return sum(crossing), seen.simulated
 
-    first, second, *_ = on_shared_processes(4, {shard: partial(sent, shard) for shard in (False, True)})
+    first, second, *_ = results_of_calls(4, {shard: partial(sent, shard) for shard in (False, True)})
     assert second[False][0] == 0 < second[True][0]
     assert first[True][0] + second[True][0] == pytest.approx(first[False][0], rel=0.03)
     assert first[True][1] == pytest.approx(first[False][1])

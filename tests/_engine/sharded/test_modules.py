@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import lightning_dopt as dopt
 from lightning_dopt._engine.sharded.units import units_of
-from tests._engine.sharded.support import Awkward, Block, Blocks, is_sharded, on_shared_processes, whole_state
+from tests._engine.sharded.support import Awkward, Block, Blocks, is_sharded, results_of_calls, whole_state
 from tests.support.processes import on_processes
 from tests.support.toys import ADAM, assert_same, fit, loader, state_of
 from tests.support.training import quiet_trainer
@@ -118,7 +118,7 @@ def test_a_module_may_shard_itself_and_may_be_built_on_the_meta_device():
         "meta, resumed": partial(trained, OnMeta, 4, max_steps=5, resume="meta.ckpt"),
     }
     expected = [trained(Blocks, 1, max_steps=5)] * 2 + [on_meta] * 3
-    assert_same(list(on_shared_processes(4, calls)[0].values()), expected, 1e-9)
+    assert_same(list(results_of_calls(4, calls)[0].values()), expected, 1e-9)
 
 
 class Whole(Blocks):

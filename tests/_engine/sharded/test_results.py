@@ -16,7 +16,7 @@ from tests._engine.sharded.support import (
     Trusting,
     assert_same_as,
     assert_sharding_changes_nothing,
-    on_shared_processes,
+    results_of_calls,
 )
 from tests.support.toys import MOMENTUM, Stream, loader
 
@@ -152,5 +152,5 @@ def test_rules_and_hooks_of_the_user():
 
 def test_manual_optimization_gives_the_weights_of_automatic_optimization():
     sharded = Case(dopt.AllReduceSGD, ByHand)
-    [results, _] = on_shared_processes(2, {"by hand": partial(sharded.run, 2, 2, True)})
+    [results, _] = results_of_calls(2, {"by hand": partial(sharded.run, 2, 2, True)})
     assert_same_as("by hand", results["by hand"], Case(dopt.AllReduceSGD).run(2, 1, False))

@@ -35,6 +35,8 @@ from tests.support.toys import (
     warnings_about,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 gossip = partial(dopt.DecentralizedSGD, workers=4)
 
 

@@ -30,6 +30,8 @@ from tests.support.toys import (
     trained,
 )
 
+pytestmark = pytest.mark.shares_processes
+
 
 def final_workers(module, batches=5, strategy=None, **options):
     """The run of `plain_local_sgd`. With five batches it ends in mid-round, when the workers differ."""

@@ -48,28 +48,42 @@ def _map_tensors(function, value):
     return function(value) if isinstance(value, Tensor) else value
 
 
-def _check_devices(op, name, args, kwargs):
-    values = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-    for argument in op._schema.arguments if name not in _COPIES else ():
-        written = argument.alias_info is not None and argument.alias_info.is_write
-        for value in _leaves(values.get(argument.name)):
+class _Signature:
+    """What an operator's schema says, which is slow to ask."""
+
+    def __init__(self, op):
+        arguments = op._schema.arguments
+        self.name = op._schema.name.partition("::")[2]
+        self.written = {each.name: each.alias_info is not None and each.alias_info.is_write for each in arguments}
+        self.tensors = [place for place, each in enumerate(arguments) if str(each.type) == "Tensor"]
+
+
+_signature_of = functools.cache(_Signature)
+
+
+def _check_devices(op, signature, args, kwargs):
+    name = signature.name
+    for argument, given in (*zip(signature.written, args, strict=False), *kwargs.items()):
+        for value in _leaves(given):
             if isinstance(value, _Generator) and value._cdata not in _device_generators:
                 raise RuntimeError(f"{op} on {DEVICE} got a generator of the cpu.")
-            if isinstance(value, Tensor) and name in _HOST_INDICES and argument.name == "indices":
+            if isinstance(value, Tensor) and name in _HOST_INDICES and argument == "indices":
                 if on_device(value) and value.dtype == torch.bool:
                     meter.note_sync()
                 if on_device(args[0]):
                     continue
-            if isinstance(value, Tensor) and not on_device(value) and (value.dim() or written):
-                raise RuntimeError(f"{op} got tensors on two devices: `{argument.name}` is on cpu, not on {DEVICE}.")
+            if isinstance(value, Tensor) and not on_device(value) and (value.dim() or signature.written[argument]):
+                raise RuntimeError(f"{op} got tensors on two devices: `{argument}` is on cpu, not on {DEVICE}.")
 
 
 def _run(op, *args, **kwargs):
     """Any operator that involves the device."""
-    name = op._schema.name.partition("::")[2]
+    signature = _signature_of(op)
+    name = signature.name
     if name in _METADATA_ONLY or name == "set_" and len(args) > 1:
         return op.redispatch(CPU_KERNEL, *args, **kwargs)
-    _check_devices(op, name, args, kwargs)
+    if name not in _COPIES:
+        _check_devices(op, signature, args, kwargs)
     if meter.kernels is not None and name not in _NO_KERNEL:
         meter.note_kernel()
     target = kwargs.get("device") or (args[0].device if name in _COPIES else torch.device(DEVICE))
@@ -81,8 +95,7 @@ def _run(op, *args, **kwargs):
     views = {id(each): (each, host_view(each)) for each in _leaves((args, kwargs)) if on_device(each)}
     args, kwargs = _map_tensors(lambda each: views[id(each)][1] if id(each) in views else each, (args, kwargs))
     # The 2 of `x % 2` arrives as a number, where this overload wants a tensor.
-    declared = zip(op._schema.arguments, args, strict=False)
-    unwrapped = any(str(argument.type) == "Tensor" and isinstance(value, Number) for argument, value in declared)
+    unwrapped = any(isinstance(args[place], Number) for place in signature.tensors if place < len(args))
     result = (op.overloadpacket if unwrapped else op)(*args, **kwargs)
     for tensor, host in views.values():
         follow(tensor, host)

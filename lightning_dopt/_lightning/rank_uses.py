@@ -1,7 +1,7 @@
 """Telling what a hook that runs once in a process does with ``global_rank`` and ``world_size``."""
 
 import inspect
-import sys
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -77,11 +77,10 @@ class RankUses:
             )
 
 
-def _is_users(callee: FunctionType, caller: FunctionType) -> bool:
-    """Whether it is of the caller's package, or of none that is installed."""
-    package, callers = (str(each.__module__).partition(".")[0] for each in (callee, caller))
-    is_installed = package in sys.stdlib_module_names or "-packages" in callee.__code__.co_filename
-    return package == callers or not is_installed
+def _library_of(function: FunctionType) -> str | None:
+    """The installed package that has its file, if any has."""
+    found = re.search(r"-packages[/\\]([^/\\]+)", function.__code__.co_filename)
+    return found and found[1]
 
 
 def _function_in(value: Any) -> FunctionType | None:
@@ -100,7 +99,7 @@ def _names_in(function: FunctionType | None, owner: Any, seen: set[FunctionType]
     for name in names:
         yield name
         callee = _function_in(inspect.getattr_static(owner, name, scope.get(name)))
-        if callee is not None and _is_users(callee, function):
+        if callee is not None and _library_of(callee) in (None, _library_of(function)):
             yield from _names_in(callee, owner, seen)
 
 

@@ -85,6 +85,7 @@ def server(
         flags = [f"-dir={folder}", f"-ip={address}", f"-ip.bind={address}", "-s3", "-s3.port.iceberg=0"]
         flags += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
         flags += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=40"]
+        flags += ["-master.electionTimeout=1s"]  # which a lone master sits out before it serves
         flags += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")]
         process = subprocess.Popen(
             [*prefix, _program() or "weed", "server", *flags],

@@ -30,11 +30,12 @@ PATCHING = {"monkeypatch", "caplog", "capsys", "capfd"}
 @pytest.fixture(autouse=True)
 def isolated(request, tmp_path):
     """Each test has its own folder and seed, and leaves the environment as it was."""
-    shares = request.node.get_closest_marker("shares_processes") and not PATCHING & set(request.fixturenames)
+    marker = request.node.get_closest_marker("shares_processes")
+    shares = marker and not PATCHING & set(request.fixturenames)
     environment = dict(os.environ)
     torch.manual_seed(0)
     logging.getLogger("lightning.pytorch").propagate = True
-    with pytest.MonkeyPatch.context() as patch, processes.sharing() if shares else nullcontext():
+    with pytest.MonkeyPatch.context() as patch, processes.sharing(**marker.kwargs) if shares else nullcontext():
         patch.chdir(tmp_path)
         yield
     os.environ.clear()

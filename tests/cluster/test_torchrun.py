@@ -4,8 +4,6 @@ import contextlib
 import os
 import re
 import runpy
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -29,16 +27,11 @@ def documented(heading):
     return [line for line in block.splitlines() if line and not line.startswith("#")]
 
 
-def new_agent(host, command, environment, log):
-    return subprocess.Popen(host.command(["bash", "-c", command]), env=environment, stdout=log, stderr=log)
-
-
 @contextlib.contextmanager
-def launched(commands, later=0, start_agent=forked_agent):
+def launched(commands, later=0):
     """Gives the hosts, their agents, and a call that starts the next of the `later` ones."""
     Path("examples").symlink_to(ROOT / "examples")
     environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "CUDA_VISIBLE_DEVICES": "",
         "TMPDIR": os.getcwd(),
     }
@@ -48,7 +41,7 @@ def launched(commands, later=0, start_agent=forked_agent):
         def start():
             host, command = network[len(agents)], commands[len(agents)]
             assert f"ADDRESS={host.address} " in command
-            agents.append(start_agent(host, command, environment, log))
+            agents.append(forked_agent(host, command, environment, log))
 
         for _ in range(len(commands) - later):
             start()
@@ -76,7 +69,7 @@ def alone(*arguments):
 
 
 def test_two_hosts_of_two_processes_gossip_between_nodes():
-    with launched(documented("torchrun"), start_agent=new_agent) as (_, agents, _):
+    with launched(documented("torchrun")) as (_, agents, _):
         await_that(lambda: all(agent.poll() == 0 for agent in agents), agents)
     assert starts(4)[0] == 0
     expected = saved(alone("--workers", 4, "--group-size", 2))["state_dict"]

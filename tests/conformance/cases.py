@@ -106,7 +106,10 @@ CASES = {
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
-_FIRST_OF_EACH = {(case.strategy, "group_size" in case.arguments): name for name, case in reversed(CASES.items())}
-_RULES = {name: case for name, case in CASES.items() if name in _FIRST_OF_EACH.values()}
-every_rule = pytest.mark.parametrize("case", _RULES.values(), ids=_RULES)
-"""One case of each class, with and without groups, for what no codec or option has a part in."""
+_FIRST_OF_EACH = {
+    (case.strategy, "group_size" in case.arguments, "speeds" in case.arguments): name
+    for name, case in reversed(CASES.items())
+}
+RULES = {name: case for name, case in CASES.items() if name in _FIRST_OF_EACH.values()}
+# For what no codec or other option has a part in: one case of each class, with and without groups or speeds.
+every_rule = pytest.mark.parametrize("case", RULES.values(), ids=RULES)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import lightning_dopt
-from tests.conformance.cases import CASES, every_case
+from tests.conformance.cases import CASES, RULES
 from tests.conformance.features import FEATURES
 from tests.support.toys import fit, score, state_of
 
@@ -53,9 +53,15 @@ def assert_refused(feature, strategy):
     assert not steps
 
 
-@every_case
-@pytest.mark.parametrize("name", FEATURES)
-def test_a_feature_trains_or_is_refused_as_the_table_says(name, case):
+def cases_for(feature):
+    """Codecs and other options can have a part only where a feature changes the tensors that travel."""
+    changes_tensors = re.search("mixed|true|dtypes|channels_last|Sparse|Unfreezing|Manual|None", feature)
+    return CASES if changes_tensors else RULES
+
+
+@pytest.mark.parametrize(("name", "rule"), [(name, rule) for name in FEATURES for rule in cases_for(name)])
+def test_a_feature_trains_or_is_refused_as_the_table_says(name, rule):
+    case = CASES[rule]
     row = read_table()[name]
     ours = (kind.__name__ for kind in case.strategy.__mro__ if kind.__module__.startswith("lightning_dopt.strategies"))
     cell = row["Groups" if "group_size" in case.arguments else next(ours, "DecentralizedSGD")]

@@ -85,7 +85,7 @@ def test_validating_logging_and_saving_leave_training_unchanged(case):
     assert_same(train(case, Scored(ADAM, noisy=True, decay=0.9), **looking), unbroken(case))
 
 
-@every_case
+@every_rule
 def test_validation_the_checkpoint_and_the_module_hold_one_model(case):
     module, reloaded = Scored(ADAM, noisy=True), Net(noisy=True)
     trainer = fit(module, case(), loader(WORKERS * 4 * 5), loader(10), save="end.ckpt")

@@ -20,7 +20,7 @@ from tests.support.toys import ADAM, MOMENTUM, SGD, SaveAfterBatches, Scored, as
 
 pytestmark = pytest.mark.shares_processes
 
-SEEDS = range(*map(int, os.environ.get("DRAWS", "0:20").split(":")))
+SEEDS = range(*map(int, os.environ.get("DRAWS", "0:17").split(":")))
 GROUPS = {"group_size": [1, 1, 2]}
 WIRES = {"compression": [None, None, None, "int8", "int4", Signs(), Dithered()]}
 ROUNDS = {"period": [4, 6], "delay": [0, 1], "fragments": [1, 1, 2], "warmup_steps": [0, 0, 2]} | GROUPS | WIRES

@@ -36,7 +36,7 @@ def save_and_resume(case, devices, backend=None):
 
 
 # On two processes, each has two workers that meet as they would on one. So one process adds only each way of sending.
-ALONE = ["allreduce", "gossip", "choco", "streaming_diloco", "fedavg", "fedavg_median", "random_search", "gem"]
+ALONE = ["allreduce", "gossip", "streaming_diloco", "fedavg", "random_search", "gem"]
 
 
 @pytest.mark.parametrize(("name", "devices"), [*product(ALONE, [1]), *product(CASES, [2])])

@@ -14,12 +14,12 @@ import lightning_dopt
 import lightning_dopt.pytorch_lightning as dopt
 from tests.cluster.agents import Forked
 from tests.cluster.runs import run_script
-from tests.conformance.cases import CASES, WORKERS
+from tests.conformance.cases import RULES, WORKERS
 from tests.support.processes import first_of
 from tests.support.toys import ADAM, Net, assert_same, loader, state_of, trained
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-OURS = {name: case for name, case in CASES.items() if case.strategy in vars(lightning_dopt).values()}
+OURS = {name: case for name, case in RULES.items() if case.strategy in vars(lightning_dopt).values()}
 
 
 class OldNet(old.LightningModule):
@@ -103,7 +103,7 @@ def test_that_packages_command_line_spawns_a_run():
     strategy = ["=lightning_dopt.pytorch_lightning.LocalSGD", ".workers=3", ".period=2", ".start_method=spawn"]
     flags = [f"strategy{each}" for each in strategy] + ["callbacks+=lightning_dopt.pytorch_lightning.TrafficMonitor"]
     flags += ["devices=2", "max_steps=4", "accelerator=cpu", "logger=false", "enable_checkpointing=false"]
-    command = ["main.py", *(f"--trainer.{flag}" for flag in flags)]
+    command = [Path("main.py").absolute(), *(f"--trainer.{flag}" for flag in flags)]
     assert Forked(lambda: run_script(command), dict(os.environ)).wait(110) == 0
     assert len(dopt.load_workers("end.ckpt")) == 3
     assert torch.load("history.pt")[-1]["dopt/exchanges"] == 2

@@ -1,5 +1,6 @@
 """Processes that serve one test after another, since forking and warming up new ones costs more than most runs."""
 
+import gc
 import io
 import marshal
 import multiprocessing
@@ -22,18 +23,21 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _serve(connection):
+def _serve(connection, keeps_group):
+    gc.freeze()
     while True:
         function = cloudpickle.loads(connection.recv_bytes())
         with warnings.catch_warnings():
             outcome = function()
         torch.set_default_dtype(torch.float32)
-        if dist.is_initialized():
+        if dist.is_initialized() and not keeps_group:
             dist.destroy_process_group()
         children = multiprocessing.active_children()
         for child in children:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or a loader would raise
             child.kill()
+        if not children:
+            gc.collect()  # a loader's process that inherits a dead group would hang as it frees that
         torch.save((outcome, not children), file := io.BytesIO())
         connection.send_bytes(file.getvalue())
 
@@ -44,7 +48,7 @@ class Pool:
     It is not `clean` once a call has left processes behind, as a loader with persistent workers does.
     """
 
-    def __init__(self, count):
+    def __init__(self, count, keeps_group):
         self.clean = True
         self._pids, self._connections = [], []
         for _ in range(count):
@@ -53,7 +57,7 @@ class Pool:
             if not (pid := os.fork()):
                 try:
                     ours.close()
-                    _serve(theirs)
+                    _serve(theirs, keeps_group)
                 finally:
                     os._exit(1)
             theirs.close()

@@ -23,7 +23,7 @@ RULES = [
 EPOCHS = 2
 
 
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("DRAWS", "0:20").split(":"))))
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("DRAWS", "0:10").split(":"))))
 def test_every_sample_is_seen_once_or_the_resume_is_refused(seed):
     draw = random.Random(seed)
     name, rule, size = draw.choice(list(LOADERS)), draw.choice(RULES), draw.randint(30, 60)

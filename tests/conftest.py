@@ -35,7 +35,7 @@ def isolated(request, tmp_path):
     environment = dict(os.environ)
     torch.manual_seed(0)
     logging.getLogger("lightning.pytorch").propagate = True
-    with pytest.MonkeyPatch.context() as patch, processes.sharing(**marker.kwargs) if shares else nullcontext():
+    with pytest.MonkeyPatch.context() as patch, processes.sharing() if shares else nullcontext():
         patch.chdir(tmp_path)
         yield
     os.environ.clear()

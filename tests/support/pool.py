@@ -23,14 +23,14 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _serve(connection, keeps_group):
+def _serve(connection):
     gc.freeze()
     while True:
         function = cloudpickle.loads(connection.recv_bytes())
         with warnings.catch_warnings():
             outcome = function()
         torch.set_default_dtype(torch.float32)
-        if dist.is_initialized() and not keeps_group:
+        if dist.is_initialized():
             dist.destroy_process_group()
         children = multiprocessing.active_children()
         for child in children:
@@ -48,7 +48,7 @@ class Pool:
     It is not `clean` once a call has left processes behind, as a loader with persistent workers does.
     """
 
-    def __init__(self, count, keeps_group):
+    def __init__(self, count):
         self.clean = True
         self._pids, self._connections = [], []
         for _ in range(count):
@@ -57,7 +57,7 @@ class Pool:
             if not (pid := os.fork()):
                 try:
                     ours.close()
-                    _serve(theirs, keeps_group)
+                    _serve(theirs)
                 finally:
                     os._exit(1)
             theirs.close()

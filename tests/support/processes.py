@@ -21,7 +21,6 @@ import torch
 from tests.support.pool import Pool
 
 _pools = {}
-_keeps_group = False
 _sharer = None
 """The id of the process whose test may share, which a process that it forks may not."""
 
@@ -42,10 +41,9 @@ def free_port():
 
 
 @contextmanager
-def sharing(keeps_group=False):
-    """Sharded runs must keep their process group, since torch caches meshes that name it."""
-    global _sharer, _keeps_group
-    _sharer, _keeps_group = os.getpid(), keeps_group
+def sharing():
+    global _sharer
+    _sharer = os.getpid()
     try:
         yield
     finally:
@@ -103,8 +101,8 @@ def _on_own_processes(calls, timeout, check):
 
 def _on_shared_processes(calls, timeout, kind):
     """After any failure the processes are ended, so that it can't spread to another test."""
-    key = len(calls), kind, _keeps_group
-    pool = _pools.pop(key, None) or Pool(len(calls), _keeps_group)
+    key = len(calls), kind
+    pool = _pools.pop(key, None) or Pool(len(calls))
     try:
         results = pool.call(calls, timeout)
         hung = [rank for rank in range(len(calls)) if rank not in results]

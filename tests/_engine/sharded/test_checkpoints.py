@@ -23,8 +23,6 @@ from tests.support.processes import on_processes
 from tests.support.toys import SaveAfterBatches, assert_same, fit, loader, state_of
 from tests.support.training import quiet_trainer
 
-pytestmark = pytest.mark.shares_processes(keeps_group=True)
-
 diloco = partial(dopt.DiLoCo, period=4, group_size=2)
 accumulating = partial(dict, accumulate_grad_batches=2, max_steps=4)
 # Each with the batch after which it saves: in flight, in the warm-up, and in the middle of a step.

@@ -12,8 +12,6 @@ from tests.conformance.test_compatibility import read_table
 from tests.support.processes import on_processes
 from tests.support.toys import fit, score, state_of
 
-pytestmark = pytest.mark.shares_processes(keeps_group=True)
-
 REFUSALS = {
     "Weights of several dtypes": "one dtype in a unit.*shard=",
     "`channels_last`": "not contiguous",

@@ -19,8 +19,6 @@ from tests.cluster.calls import recording
 from tests.support.processes import on_processes
 from tests.support.toys import fit, loader
 
-pytestmark = pytest.mark.shares_processes(keeps_group=True)
-
 DEPTH = 16
 diloco = partial(dopt.DiLoCo, period=2, group_size=2)
 gossip = partial(dopt.DecentralizedSGD, group_size=2)

@@ -19,8 +19,6 @@ from tests.support.processes import on_processes
 from tests.support.toys import ADAM, assert_same, fit, loader, state_of
 from tests.support.training import quiet_trainer
 
-pytestmark = pytest.mark.shares_processes(keeps_group=True)
-
 diloco = partial(dopt.DiLoCo, period=2, group_size=2, workers=4, seed=0)
 
 

@@ -3,7 +3,6 @@
 from functools import partial
 
 import lightning.pytorch as pl
-import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -20,8 +19,6 @@ from tests._engine.sharded.support import (
     results_of_calls,
 )
 from tests.support.toys import MOMENTUM, Stream, loader
-
-pytestmark = pytest.mark.shares_processes(keeps_group=True)
 
 diloco = partial(DiLoCo, period=2, group_size=2)
 gossip = partial(DecentralizedSGD, group_size=2)

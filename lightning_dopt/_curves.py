@@ -67,9 +67,8 @@ def _series(name: str, points: Sequence[_Point], wanted: str, advice: str, warns
     return np.array(sorted(values.items())).T
 
 
-def _curve(name: str, run: Any, metric: str, key: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _curve(name: str, points: Sequence[_Point], metric: str, key: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The steps, and ``key`` and ``metric`` at each."""
-    points = list(_points(run))
     steps, values = _series(name, points, metric, arguments.suggestion(metric, {each.name for each in points}), True)
     if key == "step":
         return steps, steps, values
@@ -92,8 +91,9 @@ def _is_list_of_sources(part: Any) -> bool:
     return isinstance(part, list | tuple) and not all(isinstance(item, Mapping) for item in part)
 
 
-def _seeds_of(run: Any) -> Sequence[Any]:
-    return run if _is_list_of_sources(run) and all(map(_is_list_of_sources, run)) else [run]
+def _seeds_of(run: Any) -> list[list[_Point]]:
+    seeds = run if _is_list_of_sources(run) and all(map(_is_list_of_sources, run)) else [run]
+    return [list(_points(seed)) for seed in seeds]
 
 
 def curves_of(name: str, run: Any, metric: str, key: str) -> tuple[np.ndarray, np.ndarray]:
@@ -116,10 +116,12 @@ def _is_to_rise(metric: str, curves: Iterable[np.ndarray]) -> bool:
     return bool(change > 0)
 
 
-def _costs_until(name: str, seeds: Sequence[Any], metric: str, firsts: Sequence[int | None]) -> dict[str, float | None]:
+def _costs_until(
+    name: str, seeds: list[list[_Point]], metric: str, firsts: Sequence[int | None]
+) -> dict[str, float | None]:
     """The seeds' means. ``firsts`` has the reading at which each reached the target."""
     costs: dict[str, float | None] = dict.fromkeys(_COSTS)
-    recorded = set.intersection(*({point.name for point in _points(seed)} for seed in seeds))
+    recorded = set.intersection(*({point.name for point in seed} for seed in seeds))
     for column, key in _COSTS.items():
         if key in recorded and None not in firsts:
             spent = [_curve(name, seed, metric, key)[1][first] for seed, first in zip(seeds, firsts, strict=True)]
@@ -128,7 +130,8 @@ def _costs_until(name: str, seeds: Sequence[Any], metric: str, firsts: Sequence[
 
 
 def table_of(runs: Mapping[str, Any], metric: str, target: float | None, mode: str | None) -> list[dict[str, Any]]:
-    curves = {name: [_curve(name, seed, metric, "step")[2] for seed in _seeds_of(run)] for name, run in runs.items()}
+    points = {name: _seeds_of(run) for name, run in runs.items()}
+    curves = {name: [_curve(name, seed, metric, "step")[2] for seed in seeds] for name, seeds in points.items()}
     rows: list[dict[str, Any]] = []
     for name, seeds in curves.items():
         last = np.array([values[-1] for values in seeds])
@@ -142,5 +145,5 @@ def table_of(runs: Mapping[str, Any], metric: str, target: float | None, mode: s
     for row, (name, seeds) in zip(rows, curves.items(), strict=True):
         reached = [values >= target - slack if rises else values <= target + slack for values in seeds]
         firsts = [int(each.argmax()) if each.any() else None for each in reached]
-        row |= _costs_until(name, _seeds_of(runs[name]), metric, firsts)
+        row |= _costs_until(name, points[name], metric, firsts)
     return rows

@@ -24,6 +24,9 @@ if not torch.cuda.device_count():
     torch.cuda.device_count = functools.cache(torch.cuda.device_count)
     torch.manual_seed = lambda seed: torch.default_generator.manual_seed(int(seed))
 
+if torch.__version__ < "2.14":
+    collect_ignore = ["device"]  # the stand-in rests on experimental parts of that release
+
 PATCHING = {"monkeypatch", "caplog", "capsys", "capfd"}
 
 

@@ -14,13 +14,17 @@ from tests.support.toys import ADAM, Manual, Net, Sparse, Stream, UnfreezeBody, 
 
 @dataclass
 class Feature:
-    """`refusal` is a pattern for the message of a strategy that can't honour it: the cause, then the way out."""
+    """`refusal` is a pattern for the message of a strategy that can't honour it: the cause, then the way out.
+
+    Codecs and other options can have a part only where a feature `changes_tensors` that travel.
+    """
 
     module: Callable = Net
     options: Callable = dict
     data: Callable = loader
     refusal: str | None = None
     dtypes: set = field(default_factory=lambda: {torch.float64})
+    changes_tensors: bool = False
 
 
 class Computing(Net):
@@ -78,7 +82,8 @@ def lazy():
 
 
 def precision(dtype, stored, options):
-    return Feature(partial(Computing, dtype), options, refusal="16 bits.*mixed precision", dtypes={stored})
+    refusal = "16 bits.*mixed precision"
+    return Feature(partial(Computing, dtype), options, refusal=refusal, dtypes={stored}, changes_tensors=True)
 
 
 FEATURES = {
@@ -86,18 +91,20 @@ FEATURES = {
     "`16-mixed`": precision(torch.float16, torch.float32, lambda: {"plugins": [float16_with_scaler()]}),
     "`bf16-true`": precision(torch.bfloat16, torch.bfloat16, lambda: {"precision": "bf16-true"}),
     "`64-true`": precision(torch.float64, torch.float64, lambda: {"precision": "64-true"}),
-    "Weights of several dtypes": Feature(mixed_dtypes, dtypes={torch.float32, torch.float64}),
-    "`channels_last`": Feature(ChannelsLast),
+    "Weights of several dtypes": Feature(mixed_dtypes, dtypes={torch.float32, torch.float64}, changes_tensors=True),
+    "`channels_last`": Feature(ChannelsLast, changes_tensors=True),
     "`torch.compile`": Feature(lambda: torch.compile(Net(), backend="eager")),
     "Fused optimizers": Feature(lambda: Net(partial(ADAM, fused=True))),
-    "Sparse gradients": Feature(Sparse, refusal="dense.*sparse=False"),
+    "Sparse gradients": Feature(Sparse, refusal="dense.*sparse=False", changes_tensors=True),
     "Closure optimizers (LBFGS)": Feature(
         lambda: Net(partial(torch.optim.LBFGS, lr=0.1, max_iter=2, line_search_fn="strong_wolfe")),
         refusal="(?i)closure|LBFGS",
     ),
-    "Manual optimization": Feature(Manual, refusal="(?i)manual optimization.*(process|automatic)"),
-    "A step that returns `None`": Feature(Skipping),
-    "Unfreezing during `fit`": Feature(options=lambda: {"callbacks": [UnfreezeBody()]}),
+    "Manual optimization": Feature(
+        Manual, refusal="(?i)manual optimization.*(process|automatic)", changes_tensors=True
+    ),
+    "A step that returns `None`": Feature(Skipping, changes_tensors=True),
+    "Unfreezing during `fit`": Feature(options=lambda: {"callbacks": [UnfreezeBody()]}, changes_tensors=True),
     "Lazy modules": Feature(lazy, refusal="(?i)lazy.*before"),
     "`sync_batchnorm`": Feature(options=lambda: {"sync_batchnorm": True}, refusal="sync_batchnorm.*AllReduceSGD"),
     "`training_step(dataloader_iter)`": Feature(Iterating, refusal="dataloader_iter.*batch"),

@@ -10,8 +10,6 @@ from tests.conformance.cases import CASES, RULES
 from tests.conformance.features import FEATURES
 from tests.support.toys import fit, score, state_of
 
-pytestmark = pytest.mark.shares_processes
-
 WAYS_OUT = {"1 per process": {"workers": 1}, "`partition=None` and `scoping`": {"partition": None, "scoping": 0.1}}
 
 
@@ -53,13 +51,10 @@ def assert_refused(feature, strategy):
     assert not steps
 
 
-def cases_for(feature):
-    """Codecs and other options can have a part only where a feature changes the tensors that travel."""
-    changes_tensors = re.search("mixed|true|dtypes|channels_last|Sparse|Unfreezing|Manual|None", feature)
-    return CASES if changes_tensors else RULES
-
-
-@pytest.mark.parametrize(("name", "rule"), [(name, rule) for name in FEATURES for rule in cases_for(name)])
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [(name, rule) for name, feature in FEATURES.items() for rule in (CASES if feature.changes_tensors else RULES)],
+)
 def test_a_feature_trains_or_is_refused_as_the_table_says(name, rule):
     case = CASES[rule]
     row = read_table()[name]

@@ -58,9 +58,8 @@ def test_neither_the_layout_nor_a_resume_on_other_process_counts_changes_the_res
     assert len(workers := load_workers("one.ckpt")) == WORKERS
     assert_same(load_workers("three.ckpt"), workers, case.tolerance)
 
-    *others, on_two, last = breaks
-    resumed = {count: train(case, resume=f"{count}.ckpt") for count in (0, *others, last)}
-    resumed[on_two] = on_processes(2, lambda: train(case, devices=2, resume=f"{on_two}.ckpt"))[0]
+    resumed = {count: train(case, resume=f"{count}.ckpt") for count in (0, *breaks)}
+    resumed["on two"] = on_processes(2, lambda: train(case, devices=2, resume=f"{breaks[-2]}.ckpt"))[0]
     assert_same(resumed, dict.fromkeys(resumed, on_three[0]), case.tolerance)
 
 

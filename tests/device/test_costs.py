@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import lightning_dopt as dopt
-from tests.device.support import Wide, costs_of, rows, stock
+from tests.device.support import costs_of, stock
 from tests.support.toys import fit
+from tests.support.wide import Wide, rows
 
 SLACK = 0.1
 one_peer = partial(dopt.DecentralizedSGD, "one_peer")

@@ -16,9 +16,10 @@ from torch import nn
 import lightning_dopt as dopt
 from lightning_dopt._engine.comm.transport import backend_for
 from tests.conformance.cases import CASES
-from tests.device.support import Wide, costs_of, fit_there, on_standin, rows
+from tests.device.support import costs_of, fit_there, on_standin
 from tests.support import standin
 from tests.support.toys import Net, Scored, assert_same, distance, fit, loader, trained, warnings_about
+from tests.support.wide import Wide, rows
 
 # Frozen weights
 

@@ -9,8 +9,9 @@ from torch import nn
 import lightning_dopt as dopt
 from lightning_dopt._engine.module import recurrent
 from lightning_dopt._patching import patched
-from tests.device.support import Wide, fit_there, on_standin, rows
+from tests.device.support import fit_there, on_standin
 from tests.support import standin
+from tests.support.wide import Wide, rows
 
 
 class RecordedGenerator:

@@ -29,7 +29,6 @@ def _serve(connection):
         function = cloudpickle.loads(connection.recv_bytes())
         with warnings.catch_warnings():
             outcome = function()
-        torch.set_default_dtype(torch.float32)
         if dist.is_initialized():
             dist.destroy_process_group()
         children = multiprocessing.active_children()

@@ -1,8 +1,9 @@
 """Real processes for tests, forked from the test's own so that they start in milliseconds.
 
 Tests with the marker `shares_processes` take turns on processes that were forked once. Those get the function, the
-folder, the environment and torch's random state, and nothing else that the test has changed. So such a test must not
-patch anything but through `monkeypatch`, which gives it processes of its own, nor share a variable by `nonlocal`.
+folder, the environment, and torch's random state and dtype, and nothing else that the test has changed. So such a test
+must not patch anything but through `monkeypatch`, which gives it processes of its own, nor share a variable by
+`nonlocal`.
 """
 
 import multiprocessing
@@ -55,23 +56,21 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def _outcome_of(function, folder, environment, random_state):
+def _outcome_of(function, folder, random_state, dtype, environment):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     torch.set_rng_state(random_state)
+    torch.set_default_dtype(dtype)
     try:
         return function()
     except BaseException as error:
         return Failure([kind.__name__ for kind in type(error).__mro__], str(error), traceback.format_exc())
 
 
-def _traces(results):
-    failures = {rank: result for rank, result in results.items() if isinstance(result, Failure)}
-    return "\n".join(f"process {rank}: {failure.trace}" for rank, failure in failures.items())
+def _on_own_processes(calls, timeout):
+    """The results of those that end in time, by rank, and the exit codes."""
 
-
-def _on_own_processes(calls, timeout, check):
     def save_outcome(call, file):
         torch.save(call(), file)
 
@@ -85,37 +84,35 @@ def _on_own_processes(calls, timeout, check):
                 child.start()
             for child in children:
                 child.join(max(0, deadline - time.monotonic()))
-            hung = [rank for rank, child in enumerate(children) if child.is_alive()]
+            ended = {rank: files[rank] for rank, child in enumerate(children) if not child.is_alive()}
         finally:
             for child in children:
                 child.kill()
                 child.join()
-        results = [torch.load(file, weights_only=False) if file.exists() else None for file in files]
-    traces = _traces(dict(enumerate(results)))
-    assert not hung, f"processes {hung} still ran after {timeout} s\n{traces}"
-    if check:
-        assert not traces, traces
-        assert all(child.exitcode == 0 for child in children), [child.exitcode for child in children]
-    return results
+        results = {
+            rank: torch.load(file, weights_only=False) if file.exists() else None for rank, file in ended.items()
+        }
+    return results, [child.exitcode for child in children]
 
 
 def _on_shared_processes(calls, timeout, kind):
     """After any failure the processes are ended, so that it can't spread to another test."""
     key = len(calls), kind
     pool = _pools.pop(key, None) or Pool(len(calls))
+    results = {}
     try:
         results = pool.call(calls, timeout)
-        hung = [rank for rank in range(len(calls)) if rank not in results]
-        assert not hung, f"processes {hung} still ran after {timeout} s\n{_traces(results)}"
-        assert not _traces(results), _traces(results)
-    except BaseException:
-        pool.close()
-        raise
-    if pool.clean:
-        _pools[key] = pool
-    else:
-        pool.close()
-    return list(results.values())
+    finally:
+        if pool.clean and len(results) == len(calls) and not _traces(results):
+            _pools[key] = pool
+        else:
+            pool.close()
+    return results
+
+
+def _traces(results):
+    failures = {rank: result for rank, result in results.items() if isinstance(result, Failure)}
+    return "\n".join(f"process {rank}: {failure.trace}" for rank, failure in failures.items())
 
 
 def on_processes(count, function, *, timeout=60, check=True, kind="plain"):
@@ -125,13 +122,18 @@ def on_processes(count, function, *, timeout=60, check=True, kind="plain"):
     one `kind` share processes.
     """
     job = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(count))
-    calls = [
-        partial(_outcome_of, function, os.getcwd(), job | {"LOCAL_RANK": str(rank)}, torch.get_rng_state())
-        for rank in range(count)
-    ]
+    call = partial(_outcome_of, function, os.getcwd(), torch.get_rng_state(), torch.get_default_dtype())
+    calls = [partial(call, job | {"LOCAL_RANK": str(rank)}) for rank in range(count)]
     if check and _sharer == os.getpid():
-        return _on_shared_processes(calls, timeout, kind)
-    return _on_own_processes(calls, timeout, check)
+        results, exit_codes = _on_shared_processes(calls, timeout, kind), []
+    else:
+        results, exit_codes = _on_own_processes(calls, timeout)
+    hung = [rank for rank in range(count) if rank not in results]
+    assert not hung, f"processes {hung} still ran after {timeout} s\n{_traces(results)}"
+    if check:
+        assert not _traces(results), _traces(results)
+        assert not any(exit_codes), exit_codes
+    return list(results.values())
 
 
 def first_of(count, function, **options):

@@ -9,6 +9,7 @@ import torch
 
 from lightning_dopt._engine.comm.transport import Transport
 from lightning_dopt._engine.sites.courier import Courier, News
+from lightning_dopt.sites import Sites
 
 T = TypeVar("T")
 
@@ -27,12 +28,17 @@ def from_first(transport: Transport, call: Callable[[], T]) -> T:
 
 
 class FirstProcess:
-    """All processes of the site must call its methods together. Only the first has a ``courier``."""
+    """All processes of the site must call ``ask`` and ``wait`` together. Only the first has a ``courier``."""
 
     def __init__(self, transport: Transport, is_signalled: Callable[[], bool]) -> None:
         self._transport = transport
         self._is_signalled = is_signalled
         self.courier: Courier | None = None
+
+    def connect(self, sites: Sites) -> Courier:
+        """Only the first process calls this one."""
+        self.courier = Courier(sites, self._transport.timeout.total_seconds())
+        return self.courier
 
     def ask(self, question: Callable[[Courier], News]) -> News:
         """In a few bytes between hosts, since it is asked at every step."""

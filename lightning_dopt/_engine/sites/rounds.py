@@ -103,10 +103,6 @@ class SiteRounds:
                 partial(self._prepare, number), partial(self._start, number), partial(self._finish, number)
             )
 
-    @property
-    def _courier(self) -> Courier | None:
-        return self._first.courier
-
     def describe(self) -> list[str]:
         return [f"site {self._sites.name!r} of {without_secrets(self._sites.url)}, from round {self._next}"]
 
@@ -144,7 +140,7 @@ class SiteRounds:
         self._require_place()
         if self._position.step >= max_steps:
             self._end_run()
-            if not self._saved and self._courier is not None:
+            if not self._saved and self._first.courier is not None:
                 warnings.warn(
                     f"The run in {without_secrets(self._sites.url)} has ended, so this site takes its model and trains"
                     " no step. A new run needs a new folder or URL.",
@@ -156,7 +152,7 @@ class SiteRounds:
     def _join(self, facts: dict[str, str], state: dict[str, Any], max_steps: int) -> tuple[str, Plan, bool]:
         """Returns the run's id and plan, and whether this site's checkpoint is as far as the run."""
         saved = self._saved if self._saved.get("name") == self._sites.name else {}
-        self._first.courier = courier = Courier(self._sites, self._transport.timeout.total_seconds())
+        courier = self._first.connect(self._sites)
         unchecked = {saved["run"]: FROZEN} if saved else {}  # its steps may have written to them
         run = joining.found_or_match(courier.store, facts, self._position.step, partial(pack, state), unchecked)
         count = len(self._means)
@@ -189,8 +185,8 @@ class SiteRounds:
 
     @property
     def _store(self) -> Store:
-        assert self._courier is not None
-        return self._courier.store
+        assert self._first.courier is not None
+        return self._first.courier.store
 
     # After each step
 
@@ -236,9 +232,9 @@ class SiteRounds:
             self._go_to_snapshot()
         elif news == News.DRIFTED:
             now = self._shared.read()
-            if self._courier is not None and self._courier.drift is not None:
-                now = snapshots.corrected(now, *self._courier.drift)
-                self._courier.drift = None
+            if self._first.courier is not None and self._first.courier.drift is not None:
+                now = snapshots.corrected(now, *self._first.courier.drift)
+                self._first.courier.drift = None
             self._shared.write(now)
         return news in (News.CLOSED, News.LOST, News.DRIFTED)
 
@@ -268,7 +264,7 @@ class SiteRounds:
     # Snapshots
 
     def _go_to_snapshot(self) -> None:
-        snapshot = self._courier.take_snapshot() if self._courier else None
+        snapshot = self._first.courier.take_snapshot() if self._first.courier else None
         number = self._transport.from_first(snapshot and snapshot.round)
         self._whole_numbers = self._shared.write(snapshot.state if snapshot else None)["buffers"]
         self._shared.start_from_it(self._whole_numbers)
@@ -288,9 +284,9 @@ class SiteRounds:
             return
         self._kept_at = number
         state = self._shared.read() | {"buffers": self._whole_numbers}
-        if self._courier is not None:
+        if self._first.courier is not None:
             writer = self._members[turn % len(self._members)]
-            self._courier.keep(Snapshot(number, state), writes=writer == self._sites.name)
+            self._first.courier.keep(Snapshot(number, state), writes=writer == self._sites.name)
 
     # What the rule's means call
 
@@ -313,9 +309,9 @@ class SiteRounds:
             return
         work = self._work.for_post(fragments)
         # Somebody must post for the last round, even if all who had trained since the one before are gone.
-        if self._courier is not None and (work["samples"] or number == self._plan.last):
+        if self._first.courier is not None and (work["samples"] or number == self._plan.last):
             contents = [self._fragments[each].content for each in fragments]
-            self._courier.post(number, {"round": number, **work, "fragments": contents})
+            self._first.courier.post(number, {"round": number, **work, "fragments": contents})
             size = sum(tensor.nbytes for tensor in tensors_of(contents))
             self._transport.bytes_sent += size
             self._parts.ledger.spend(Cost(size))
@@ -345,13 +341,13 @@ class SiteRounds:
         if self._is_behind or self._is_closed or self._first.wait(number, News.CLOSED, News.LOST) == News.LOST:
             self._is_behind = True
             return
-        self._closed = self._courier.take(number) if self._courier else None
+        self._closed = self._first.courier.take(number) if self._first.courier else None
         commit, self._own = self._transport.from_first(self._closed and (self._closed.commit, self._closed.own))
         self._commit = commit
         self._members = list(commit.sites)
         self.reports.append((commit, time.monotonic() - began))
         for site, reason in commit.absent.items():
-            if reason.startswith("sent") and self._courier is not None:
+            if reason.startswith("sent") and self._first.courier is not None:
                 warnings.warn(f"Round {number} leaves out the site {site!r}, which {reason}.", stacklevel=2)
 
     def _settle_work(self, fragment: int) -> Vector | None:
@@ -393,5 +389,5 @@ class SiteRounds:
     def close(self) -> None:
         """From here on, nothing waits for the store."""
         self._is_closed = True
-        if self._courier is not None:
-            self._courier.close()
+        if self._first.courier is not None:
+            self._first.courier.close()

@@ -6,9 +6,9 @@ import pytest
 
 import lightning_dopt as dopt
 from tests.conformance.cases import WORKERS, every_case
-from tests.device.support import MODEL_BYTES, Wide, rows
 from tests.support.processes import first_of, on_processes
 from tests.support.toys import Net, SaveAfterBatches, fit, loader
+from tests.support.wide import MODEL_BYTES, Wide, rows
 
 pytestmark = pytest.mark.shares_processes
 

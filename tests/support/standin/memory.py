@@ -12,7 +12,7 @@ NAME = "standin"
 DEVICE = f"{NAME}:0"
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
-_THEIRS = ("torch.autograd", "torch.optim", "torch.nn", "torch._functorch", "tests.device")
+_THEIRS = ("torch.autograd", "torch.optim", "torch.nn", "torch._functorch", "tests.device", "tests.support.wide")
 _aten, _is_cow = torch.ops.aten, torch._C._is_cow_tensor
 
 

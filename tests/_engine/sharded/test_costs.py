@@ -1,14 +1,16 @@
 """Everything is a shard. docs/gpus.md has the same figures."""
 
-import math
+import time
 import weakref
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +22,8 @@ from tests.support.processes import on_processes
 from tests.support.toys import fit, loader
 
 DEPTH = 16
+# What FSDP2 calls, by the names of new and old releases of torch.
+COLLECTIVES = ("all_gather_single", "reduce_scatter_single", "all_gather_into_tensor", "reduce_scatter_tensor")
 diloco = partial(dopt.DiLoCo, period=2, group_size=2)
 gossip = partial(dopt.DecentralizedSGD, group_size=2)
 
@@ -30,11 +34,29 @@ class Deep(Blocks):
         self.blocks = nn.ModuleList(Block(192, 192) for _ in range(DEPTH)).double()
 
 
+def gloo_is_at_work():
+    return any("(pt_gloo_runloop) R" in thread.read_text() for thread in Path("/proc/self/task").glob("*/stat"))
+
+
+def outlasting_gloo(collective):
+    """The profiler misses what a thread of gloo's frees, so this thread must be the last to hold the tensors."""
+
+    def call(*arguments, async_op=False, **options):
+        work = collective(*arguments, async_op=True, **options)
+        work.wait()
+        while gloo_is_at_work():
+            time.sleep(0.001)
+        return work if async_op else None
+
+    return call
+
+
 def peak_of(strategy):
     """The most memory in tensors, in models, with a validation between two rounds."""
     with torch.device("meta"):
         module = Deep()
-    with profiler() as finished:
+    collectives = {name: outlasting_gloo(getattr(dist, name)) for name in COLLECTIVES if hasattr(dist, name)}
+    with mock.patch.multiple(dist, **collectives), profiler() as finished:
         fit(module, strategy(shard=True), None, loader(8), devices=4, max_steps=3, val_check_interval=3)
     return max(accumulate(size for _, size in events_of(finished))) / sum(8 * p.numel() for p in module.parameters())
 
@@ -46,12 +68,8 @@ def peak_of(strategy):
 )
 def test_a_process_holds_its_share_and_a_few_units(strategy, shards, added):
     """Adam's weights, gradients and moments are four models."""
-    bound = (4 + added) / shards + 6 / DEPTH
-    peaks = [math.inf] * 4
-    for _ in range(4):  # on a busy machine gloo's threads let go of their tensors late, which only ever adds
-        if max(peaks) > bound:
-            peaks = list(map(min, peaks, on_processes(4, partial(peak_of, strategy))))
-    assert 4 / shards <= max(peaks) <= bound
+    peaks = on_processes(4, partial(peak_of, strategy))
+    assert 4 / shards <= max(peaks) <= (4 + added) / shards + 6 / DEPTH
 
 
 def test_the_link_between_groups_carries_what_it_does_without_shards():
@@ -67,7 +85,7 @@ def test_the_link_between_groups_carries_what_it_does_without_shards():
 
     def sent(shard):
         fit(Blocks(), diloco(compression="int4", shard=shard), devices=4, max_steps=2, callbacks=[seen := Recording()])
-        group = torch.distributed.get_rank() // 2
+        group = dist.get_rank() // 2
         crossing = [call.nbytes for call in seen.record.calls if call.kind == "send" and call.peer // 2 != group]
         return sum(crossing), seen.simulated
 

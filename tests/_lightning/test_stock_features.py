@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, ModelPruning
@@ -30,8 +31,9 @@ def test_pruning_with_rewinding_is_as_under_ddp(strategy):
     class Rewound(Net):
         def on_train_batch_start(self, batch, batch_idx):
             if (self.current_epoch, batch_idx) == (1, 0):
-                assert torch.equal(self.head.weight_orig, first)
+                assert torch.equal(self.head.weight_orig, first) == rewinds
 
+    rewinds = pl.__version__ != "2.5.3"  # which rewinds a copy that the next pass replaces
     first = run(Net).result.head.weight
     ours, theirs = (
         fit(Rewound, each, processes, callbacks=[ModelPruning("l1_unstructured", amount=0.2)], max_epochs=2)

@@ -15,7 +15,8 @@ def spec(name, **arguments):
 
 
 HALVES, SHARDS = [[0.5, 0.5], [0.5, 0.5]], [[*range(8)], [*range(8, 20)]]
-ADAM = {"_target_": "torch.optim.Adam", "_partial_": True, "betas": [0.9, 0.99]}
+# Unlike Adam, it keeps the list that it is given.
+ADAMAX = {"_target_": "torch.optim.Adamax", "_partial_": True, "betas": [0.9, 0.99]}
 CONFIGS = [
     spec("AllReduceSGD", partition=SHARDS),
     spec("DecentralizedSGD", workers=2, topology=[HALVES, [[1, 0], [0, 1]]]),
@@ -23,13 +24,13 @@ CONFIGS = [
     spec("GradientTracking", workers=3, topology=spec("topologies.Graph", graph=[[0, 1], [1, 2]])),
     spec("ChocoSGD", workers=2, topology=spec("topologies.Matrices", matrices=[HALVES])),
     spec("LocalSGD", period=2, partition={"a": SHARDS[0], "b": SHARDS[1]}, compression=spec("TopK", fraction=0.5)),
-    spec("DiLoCo", workers=2, period=2, fragments=[["body.*"], ["head.*"]], outer_optimizer=ADAM),
+    spec("DiLoCo", workers=2, period=2, fragments=[["body.*"], ["head.*"]], outer_optimizer=ADAMAX),
     spec("SparseLoCo", period=2, speeds=[1, 2], compression=spec("TopK", fraction=0.5, bits=2)),
     spec("PushSumSGD", topology=spec("topologies.Graph", graph=[[0, 1], [1, 2], [2, 0]], directed=True)),
     spec("FedBuff", concurrency=2, buffer=2, speeds=[1, 2, 3]),
     spec("ElasticAveraging", workers=2, period=1, partition=spec("Dirichlet", alpha=1, labels=[0, 1] * 48)),
     spec("Parle", workers=2, period=1),
-    spec("FedAvg", workers=2, server_data=[7, 8], personal=["head.b*"], aggregate=["body*"], server_optimizer=ADAM),
+    spec("FedAvg", workers=2, server_data=[7, 8], personal=["head.b*"], aggregate=["body*"], server_optimizer=ADAMAX),
     spec("Scaffold", partition=spec("ByKey", keys=[0, 1] * 48)),
     spec("PrivateFedAvg", workers=2, clip=1, noise_multiplier=1, sampling_rate=1, noise_seed=0),
     spec("RandomSearch", directions=2),

@@ -1,6 +1,6 @@
 """An optimizer that steps a shared model from the mean of the workers' changes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ class OuterOptimizer:
         new = {name: nn.Parameter(self._as_stepped(name, views[name])) for name in changed}
         known |= new
         if self._optimizer is None:
-            self._optimizer = self._factory(list(new.values()))
+            self._optimizer = _with_plain_settings(self._factory(list(new.values())))
         elif new:
             self._optimizer.add_param_group({"params": list(new.values())})
         for name in names:
@@ -129,6 +129,21 @@ class OuterOptimizer:
         changed = {name: trial.defaults[name] for name in trial.defaults if before.get(name, now[name]) != now[name]}
         optimizer.load_state_dict(saved | {"param_groups": [group | changed for group in saved["param_groups"]]})
         return True
+
+
+def _plain_setting(value: Any) -> Any:
+    """A config may hand over containers of its own, as Hydra does, which a checkpoint can't hold."""
+    if isinstance(value, Mapping):
+        return {key: _plain_setting(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple):
+        return [_plain_setting(item) for item in value]
+    return value
+
+
+def _with_plain_settings(optimizer: Optimizer) -> Optimizer:
+    for settings in (optimizer.defaults, *optimizer.param_groups):
+        settings.update(_plain_setting(settings))
+    return optimizer
 
 
 def _settings_of(optimizer: Optimizer) -> dict[str, str]:

@@ -38,6 +38,8 @@ class Groups:
 
     needed_from = 2
     """The size of a group from which a step has to go through :meth:`passes`."""
+    own_collectives: tuple[str, ...] = ()
+    """Those of ``torch.distributed`` that any pass calls, which are no sign of one in the user's code."""
     refuse_if: Callable[[Tensor, str], None]
     """Raises an error if a boolean tensor is true, at the latest when the run next waits for the device."""
 

@@ -24,7 +24,7 @@ from lightning_dopt._engine.run import Run
 from lightning_dopt._engine.turns import Turn
 from lightning_dopt._lightning import hooks
 from lightning_dopt._lightning.calls import LightningCalls
-from lightning_dopt._lightning.collectives import noting_collectives
+from lightning_dopt._lightning.collectives import noting_collectives, users_collectives
 from lightning_dopt._lightning.logs import Logs
 from lightning_dopt._patching import nothing
 from lightning_dopt._plain import leaves
@@ -178,7 +178,9 @@ class BatchCallbacks:
             self._readers.leave()
 
     def _noting_collectives(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._readers is None else noting_collectives(self.note_collective)
+        if self._readers is None:
+            return nullcontext()
+        return noting_collectives(self.note_collective, users_collectives(self._run.groups))
 
     def call(self, hook: str, turns: list[Turn]) -> None:
         trainer = self._trainer

@@ -26,7 +26,7 @@ from lightning_dopt._engine.workers.budget import Budget
 from lightning_dopt._lightning import hooks, stock_callbacks
 from lightning_dopt._lightning.batch_callbacks import BatchCallbacks, aliases_in_callbacks
 from lightning_dopt._lightning.calls import calls_for
-from lightning_dopt._lightning.collectives import noting_collectives
+from lightning_dopt._lightning.collectives import noting_collectives, users_collectives
 from lightning_dopt._lightning.data_resume import DataResume
 from lightning_dopt._lightning.loaders import loaders_of
 from lightning_dopt._lightning.logs import Logs
@@ -222,7 +222,7 @@ class Driver:
         def note() -> None:
             run.feed.fills_rows |= run.turns.current is not None
 
-        return noting_collectives(note, run.transport)
+        return noting_collectives(note, users_collectives(run.groups), run.transport)
 
     def after_batch(self) -> None:
         """Validation and plateau schedulers. A checkpoint may have been saved before or between them."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_dopt._engine.module.contents import GENERATORS, contents_of
 
-_SUMS = ("all_reduce", "all_gather_into_tensor", "all_gather_object")
+_SUMS = ("all_reduce", "all_gather_into_tensor", "all_gather_single", "all_gather_object")
 
 
 def _noting(name: str) -> Callable[..., Any]:

@@ -141,7 +141,7 @@ class Ranks:
         """From now on, notice the module's own calls of ``torch.distributed.all_reduce``."""
         if 1 < self._processes != self._workers():
             note = partial(self.note_gathering, "all_reduce")
-            self._stack.enter_context(noting_collectives(note, transport, ["all_reduce"]))
+            self._stack.enter_context(noting_collectives(note, ["all_reduce"], transport))
 
     # Data
 

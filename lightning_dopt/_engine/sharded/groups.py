@@ -27,6 +27,7 @@ class ShardedGroups(Groups):
     """Each process has one member. Weights that FSDP2 does not hold are whole in each, and are averaged here."""
 
     needed_from = 1
+    own_collectives = ("all_gather_single", "reduce_scatter_single", "all_gather_into_tensor", "reduce_scatter_tensor")
     _module: ShardedModule
 
     def __init__(self, *args: Any, rendezvous: Rendezvous) -> None:
@@ -114,15 +115,12 @@ class ShardedGroups(Groups):
         weights = [weight for weight in module.weights.tensors if weight.requires_grad]
         has_loss = loss is not None
         is_used = [weight in self._had_gradients or (has_loss and self._was_used(weight)) for weight in weights]
-        signature = self._passes.signature()
+        signature = self._passes.signature(by_weight=not self._fills_in)
         numbers = on_device([*is_used, has_loss, 0, signature, signature**2], torch.float64, module.device)
         if loss is not None:
             numbers[-3] = loss.reshape(())
         self._average([weight for weight in weights if not is_sharded(weight)], numbers, layout.sharers)
-        counts = numbers[:-4]
         differ = layout.shards * numbers[-1] != numbers[-2].square()
-        if not self._fills_in:
-            differ |= (counts % layout.shards).any()
         self.refuse_if(
             differ,
             "The workers of a sharded group ran different layers in a step, so FSDP2 mixed up their weights. Name only"

@@ -68,9 +68,12 @@ class Passes:
         self.used = set()
         self._order = []
 
-    def signature(self) -> int:
-        """Of the units that were run, and of those that got gradients. Its square is exact in float64."""
-        reached = sorted({self._unit_of[shard] for shard in self.used})
+    def signature(self, by_weight: bool) -> int:
+        """Of the units that ran, and of the units or weights that got gradients. Its square is exact in float64."""
+        if by_weight:
+            reached = [place for place, shard in enumerate(self._unit_of) if shard in self.used]
+        else:
+            reached = sorted({self._unit_of[shard] for shard in self.used})
         return zlib.crc32(repr((self._order, reached)).encode()) % 2**20
 
     def close(self) -> None:

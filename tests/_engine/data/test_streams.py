@@ -235,12 +235,23 @@ def test_a_split_stream_that_was_promised_to_be_endless_is_refused_when_it_ends_
     assert on_processes(2, partial(run, True)) == [[0, 1, 2, 0, 1], [100, 101, 102, 103, 104]]
 
 
-@pytest.mark.parametrize("gathers", [False, True])
+COLLECTIVES = {
+    "none": None,
+    "all_reduce": lambda dist: dist.all_reduce(torch.ones(1)),
+    "all_to_all": lambda dist: dist.all_to_all_single(torch.ones(2), torch.ones(2)),
+    "reduce_scatter": lambda dist: dist.reduce_scatter(torch.ones(1), [torch.ones(1), torch.ones(1)]),
+    "under its newest name": lambda dist: getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(
+        torch.ones(2), torch.ones(1)
+    ),
+}
+
+
+@pytest.mark.parametrize("gathers", COLLECTIVES.values(), ids=COLLECTIVES)
 def test_a_process_that_runs_out_sits_steps_out_unless_the_others_steps_wait_for_it(gathers):
     class Gathering(Noting):
         def training_step(self, batch, batch_idx):
             if gathers:
-                torch.distributed.all_reduce(torch.ones(1))
+                gathers(torch.distributed)
             return super().training_step(batch, batch_idx)
 
         def on_train_batch_end(self, outputs, batch, batch_idx):

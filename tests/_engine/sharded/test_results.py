@@ -5,6 +5,7 @@ from functools import partial
 import lightning.pytorch as pl
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 
 import lightning_dopt as dopt
@@ -18,6 +19,7 @@ from tests._engine.sharded.support import (
     assert_sharding_changes_nothing,
     results_of_calls,
 )
+from tests.support.processes import on_processes
 from tests.support.toys import MOMENTUM, Stream, loader
 
 diloco = partial(DiLoCo, period=2, group_size=2)
@@ -106,6 +108,9 @@ def test_all_reduce_on_three_processes():
         ),
         "an optimizer of whole matrices": Case(dopt.AllReduceSGD, partial(Blocks, Trusting)),
     }
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        failures = on_processes(3, partial(cases.pop("two heads").run, 3, 3, True), check=False)
+        assert all("ran different layers" in failure.message for failure in failures)
     assert_sharding_changes_nothing(3, cases)
 
 

@@ -6,8 +6,10 @@ import sys
 import warnings
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from datamodules import ImageData
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from models import Classifier
 
@@ -37,10 +39,22 @@ class Study(LightningCLI):
         parser.link_arguments("data.outputs", "model.outputs", apply_on="instantiate")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        if args is None:
+            sys.argv[1:] = keeping_arguments(sys.argv[1:])
+        else:
+            args = keeping_arguments(args)
         try:
-            super().parse_arguments(parser, keeping_arguments(sys.argv[1:] if args is None else args))
+            super().parse_arguments(parser, args)
         except UnicodeDecodeError as error:  # Windows PowerShell writes `--print_config > file` in UTF-16
             parser.error(f"A config is not in UTF-8 ({error}). Save it again as UTF-8.")
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        """Lightning 2.5 may read an interval of 50 steps as 50.0, and then refuse it."""
+        config = self.config[self.subcommand].trainer
+        steps = config.val_check_interval
+        if config.check_val_every_n_epoch is None and isinstance(steps, float) and steps.is_integer():
+            kwargs["val_check_interval"] = int(steps)
+        return super().instantiate_trainer(**kwargs)
 
     def after_fit(self) -> None:
         self.trainer.save_checkpoint(Path(self.trainer.log_dir, "final.ckpt"), weights_only=True)

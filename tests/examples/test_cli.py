@@ -307,6 +307,7 @@ def test_a_config_in_utf8_loads_under_an_ascii_locale():
     command = [sys.executable, EXAMPLES / "cli.py", "fit", "--config=typed.yaml", "--print_config"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "topology: one_peer" in done.stdout, done.stderr
+    assert "args parameter" not in done.stderr
 
 
 TYPED = """# Läuft über Nacht

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 os.environ["OMP_NUM_THREADS"] = "1"  # a process that has used OpenMP's threads can't fork
 os.environ.setdefault("MPLBACKEND", "Agg")
 
-import lightning.pytorch  # noqa: F401 - loaded once, so that forked processes start at once
+import lightning.pytorch  # loaded once, so that forked processes start at once
 import pytest
 import torch
 from lightning.fabric.utilities import registry
@@ -16,6 +16,10 @@ from lightning.fabric.utilities import registry
 from tests.support import processes
 
 torch.set_num_threads(1)  # pytest's warning filters have loaded torch before the variable was set
+if hasattr(os, "SCHED_BATCH"):
+    # Or gloo's thread takes the core from one that holds its lock, and spins until it has to give the core back.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+gc.set_threshold(20_000)
 # Or every Trainer, and every process that joins a group, reads all installed packages.
 registry.entry_points = importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
 importlib.metadata.entry_points(group="torch.distributed.backends")
@@ -55,6 +59,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("lightning_2_6") and lightning.__version__.startswith("2.5."):
+            item.add_marker(pytest.mark.skip(reason="needs Lightning 2.6"))
         arguments = item.callspec.params if hasattr(item, "callspec") else {}
         if arguments.get("processes", 1) != 1 or arguments.get("devices", 1) != 1:
             item.add_marker(pytest.mark.slow)
@@ -63,6 +69,7 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
-        report.outcome, report.longrepr = "failed", f"In CI only GPU tests may skip: {report.longrepr}"
+    may_skip = item.get_closest_marker("gpu") or item.get_closest_marker("lightning_2_6")
+    if report.skipped and os.environ.get("CI") and not may_skip:
+        report.outcome, report.longrepr = "failed", f"In CI this test must not skip: {report.longrepr}"
     return report

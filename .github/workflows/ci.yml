@@ -28,6 +28,8 @@ jobs:
         run: sed -i -E 's/"lightning(>=[^,]+),<[^"]+"/"lightning\1"/' pyproject.toml
       - name: Take the oldest of each dependency that pyproject.toml allows.
         if: matrix.versions == 'oldest'
-        run: sed -i -E '/^dependencies/,/^]/ s/>=([0-9.]+)[^"]*"/==\1.*"/' pyproject.toml
+        run: |
+          sed -i -E '/^dependencies/,/^]/ s/>=([0-9.]+)[^"]*"/==\1.*"/' pyproject.toml
+          sed -i 's/"datasets",/& "pyarrow<22",/' pyproject.toml  # the newest does not load beside NumPy 1.26
       - uses: mamba-org/setup-micromamba@v2  # for the S3 server
       - run: .ci/run

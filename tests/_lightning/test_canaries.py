@@ -44,12 +44,11 @@ from tests.support.training import quiet_trainer
 
 PACKAGE = Path(lightning_dopt.__file__).parent
 WATCHED = set()
-IS_2_6 = hasattr(pl.callbacks, "WeightAveraging")
 
 
-def canary(names, needs_2_6=False):
+def canary(names):
     WATCHED.update(names.split())
-    return pytest.mark.skipif(needs_2_6 and not IS_2_6, reason="Lightning 2.5 does not have it")
+    return lambda test: test
 
 
 def spy(owner, name):
@@ -370,7 +369,8 @@ def test_callbacks_keep_their_settings():
     assert "Round" in bar.progress.tasks[0].description
 
 
-@canary("_latest_update_step _val_check_time_interval", needs_2_6=True)
+@pytest.mark.lightning_2_6
+@canary("_latest_update_step _val_check_time_interval")
 def test_weight_averaging_notes_its_last_step_and_the_trainer_an_interval_in_time():
     fit(Net(), "auto", max_steps=3, callbacks=[averaging := pl.callbacks.WeightAveraging()])
     assert averaging._latest_update_step == 3

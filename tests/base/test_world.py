@@ -215,13 +215,19 @@ class Tallying(Net):
         return self.loss(batch) * self.tally.count
 
 
-def test_a_checkpoint_builds_only_classes_that_safe_mode_allows_unless_it_is_trusted():
+def test_a_checkpoint_builds_only_classes_that_safe_mode_allows():
     strategy = partial(dopt.DecentralizedSGD, workers=2)
     unbroken = trained(Tallying(), strategy(), max_steps=4, callbacks=[SaveAfterBatches(2)])
     with pytest.raises(pickle.UnpicklingError, match=r"2\.ckpt.*Tally.*add_safe_globals"):
         fit(Tallying(), strategy(), max_steps=4, resume="2.ckpt")
     with torch.serialization.safe_globals([Tally]):
         assert_same(trained(Tallying(), strategy(), max_steps=4, resume="2.ckpt"), unbroken)
+
+
+@pytest.mark.lightning_2_6
+def test_a_trusted_checkpoint_builds_any_class():
+    strategy = partial(dopt.DecentralizedSGD, workers=2)
+    unbroken = trained(Tallying(), strategy(), max_steps=4, callbacks=[SaveAfterBatches(2)])
     quiet_trainer(strategy(), max_steps=4).fit(module := Tallying(), loader(), ckpt_path="2.ckpt", weights_only=False)
     assert_same(state_of(module), unbroken)
 

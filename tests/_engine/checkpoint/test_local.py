@@ -8,6 +8,7 @@ import signal
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -47,7 +48,7 @@ def listing(folder):
     return sorted(path.name if path.suffix != ".pt" else "file" for path in Path(folder).rglob("*"))
 
 
-def train(case, folders, steps, resume=None, saving=None, **options):
+def train(case, folders, steps, resume=None, saving=None, plugins=list, **options):
     """Process r keeps its checkpoints in `folders[r]`. Returns each process's state, and process 0's warnings."""
 
     def run():
@@ -66,6 +67,7 @@ def train(case, folders, steps, resume=None, saving=None, **options):
                 devices=len(folders),
                 max_steps=steps,
                 resume=resume,
+                plugins=plugins(),
                 **options | {"callbacks": callbacks},
             )
         return state_of(module), found
@@ -116,7 +118,7 @@ def test_each_folder_has_the_consensus_and_its_own_workers_and_old_files_go():
     assert_same(dopt.load_workers("a/last.ckpt"), dopt.load_workers("gathered.ckpt"), 1e-9)
 
 
-@pytest.mark.parametrize("plugins", [[], [AsyncCheckpointIO()]], ids=["plain", "asynchronous"])
+@pytest.mark.parametrize("plugins", [list, lambda: [AsyncCheckpointIO()]], ids=["plain", "asynchronous"])
 def test_the_best_are_kept_on_every_host_and_the_last_may_be_a_link(plugins):
     saving = {"monitor": "val_loss", "save_top_k": 2, "save_last": "link", "every_n_train_steps": None}
     train(CASES["local_sgd"], "ab", 28, saving=saving, plugins=plugins)
@@ -440,15 +442,16 @@ def test_a_newcomer_is_not_sent_the_frozen_weights_that_it_has():
             self.table = torch.nn.Parameter(torch.rand(2**18) + differs, requires_grad=False)
 
     def run(differs, hosts, resume):
-        sent = []
-        send = states.send
-        states.send = lambda transport, value, peer: (
-            sent.append(len(pickle.dumps(value))),
-            send(transport, value, peer),
-        )
+        sent, send = [], states.send
+
+        def counted(transport, value, peer):
+            sent.append(len(pickle.dumps(value)))
+            send(transport, value, peer)
+
         strategy = dopt.LocalSGD(workers=2, period=2, checkpoints="local")
         module, saver = Pretrained(differs), ModelCheckpoint(hosts[rank()], save_last=True)
-        fit(module, strategy, devices=len(hosts), max_steps=4, resume=resume, callbacks=[saver])
+        with mock.patch.object(states, "send", counted):
+            fit(module, strategy, devices=len(hosts), max_steps=4, resume=resume, callbacks=[saver])
         return sum(sent), module.table.sum().item()
 
     [(_, table)] = on_processes(1, partial(run, 0, "a", None))

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import datasets.distributed
@@ -18,6 +19,9 @@ from tests.support.training import quiet_trainer
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # or it asks the internet
 
 import litdata
+
+# It would thaw what the tests have frozen, after which each collection in that process takes a second.
+litdata.streaming.dataloader._GCFreezeGuard = mock.Mock
 
 
 def place():

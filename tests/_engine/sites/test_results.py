@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_dopt as dopt
 from lightning_dopt import status
+from lightning_dopt._engine.sites.courier import Courier
 from lightning_dopt._engine.sites.store import Store
 from tests._engine.sites.support import SIZES, At, Learner, members, plain_run, site
 from tests.strategies.own_rules import Signs
@@ -138,7 +139,13 @@ def test_an_operator_sees_the_rounds(start, capsys):
 
 @pytest.mark.slow
 def test_the_store_and_the_work_of_a_round_stay_bounded_over_1000_rounds(monkeypatch):
-    listed, sizes, listing = [], [], Store.list
+    def keep_at_once(courier, *arguments, **options):
+        """Or a busy machine decides how many rounds go by while a snapshot is written."""
+        keep(courier, *arguments, **options)
+        courier._threads[-1].join()
+
+    listed, sizes, listing, keep = [], [], Store.list, Courier.keep
+    monkeypatch.setattr(Courier, "keep", keep_at_once)
     monkeypatch.setattr(Store, "list", lambda *arguments: listed.append(len(found := listing(*arguments))) or found)
     monkeypatch.setattr("os.fsync", lambda _: None)
     count = lambda: sizes.append(sum(1 for each in Path("run").rglob("*") if each.parent.name != "commits"))  # noqa: E731

@@ -153,7 +153,7 @@ def test_entries_pruned_between_epochs_change_for_every_worker_and_others_stay_t
     assert_same(final_workers(Net(), devices=devices, callbacks=[pruning]), expected, 1e-9)
 
 
-@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
+@pytest.mark.lightning_2_6
 @pytest.mark.parametrize("devices", [1, 2])
 def test_weight_averaging_hands_back_the_mean_of_the_consensus_over_the_steps(devices):
     class Validated(Net):

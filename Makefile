@@ -13,8 +13,9 @@ demo: .venv/examples.installed
 quick: .venv/dev.installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(QUICK) $(ARGS)
 
+# Many tests wait for a timeout or a peer, so it takes three at a time to keep two cores busy.
 test: .venv/dev.installed .venv/seaweedfs
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

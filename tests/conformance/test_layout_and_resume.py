@@ -1,7 +1,6 @@
 """Neither the processes, nor a break, nor looking at the model changes the result."""
 
 import copy
-import shutil
 from functools import cache
 
 import pytest
@@ -58,17 +57,12 @@ def test_neither_the_layout_nor_a_resume_on_other_process_counts_changes_the_res
     assert len(workers := load_workers("one.ckpt")) == WORKERS
     assert_same(load_workers("three.ckpt"), workers, case.tolerance)
 
-    resumed = {count: train(case, resume=f"{count}.ckpt") for count in (0, *breaks)}
+    first, *later = breaks
+    resumed = {count: train(case, resume=f"{count}.ckpt") for count in (0, *later)}
     resumed["on two"] = on_processes(2, lambda: train(case, devices=2, resume=f"{breaks[-2]}.ckpt"))[0]
+    resumed[first] = train(case, resume=f"{first}.ckpt", callbacks=[SaveAfterBatches(2)])
     assert_same(resumed, dict.fromkeys(resumed, on_three[0]), case.tolerance)
-
-
-@every_case
-def test_a_resumed_run_can_be_broken_again(case):
-    expected = train(case, callbacks=[SaveAfterBatches(1)])
-    shutil.move("1.ckpt", "first.ckpt")
-    train(case, resume="first.ckpt", callbacks=[SaveAfterBatches(2)])
-    assert_same(train(case, resume="2.ckpt"), expected)
+    assert_same(train(case, resume="2.ckpt"), resumed[first])  # a resumed run can be broken again
 
 
 @every_case

@@ -1,4 +1,4 @@
-"""Runs on the stand-in device, each in forked processes of its own."""
+"""Runs on the stand-in device, which are never in the test's own process."""
 
 from dataclasses import dataclass, field, replace
 
@@ -68,6 +68,8 @@ def costs_of(strategy, devices=1, module=Wide, first=0, **options):
 
     def run():
         _flat.FREE_SCRATCH = 0
+        standin.meter.reset()
+        assert not standin.meter.live, "an earlier run has left memory on the device"
         costs, made, last = Costs(first), strategy(), first + 7
         rounds = getattr(made, "is_federated", False)
         when = {"check_val_every_n_epoch": last} if rounds else {"val_check_interval": last}
@@ -75,7 +77,7 @@ def costs_of(strategy, devices=1, module=Wide, first=0, **options):
         fit_there(module(), made, data, rows(4), devices=devices, max_steps=last, callbacks=[costs], **when, **options)
         return replace(costs)
 
-    results = on_standin(devices, run)
+    results = on_standin(devices, run, kind="stand-in without free scratch")
     worst = Costs(syncs=max((each.syncs for each in results), key=lambda syncs: sum(syncs.values())))
     for name in ("training", "save", "validation"):
         setattr(worst, name, max(getattr(each, name) for each in results))

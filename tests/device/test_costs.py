@@ -10,6 +10,8 @@ from tests.device.support import costs_of, stock
 from tests.support.toys import fit
 from tests.support.wide import Wide, rows
 
+pytestmark = pytest.mark.shares_processes
+
 SLACK = 0.1
 one_peer = partial(dopt.DecentralizedSGD, "one_peer")
 diloco = partial(dopt.DiLoCo, period=3)

@@ -14,6 +14,8 @@ import lightning_dopt as dopt
 from tests.device.support import fit_there, on_standin
 from tests.support import standin
 
+pytestmark = pytest.mark.shares_processes
+
 SMALL, LARGE = [64, 64, 10], [512] * 17
 
 

@@ -1,5 +1,6 @@
 """Everything is a shard. docs/gpus.md has the same figures."""
 
+import gc
 import time
 import weakref
 from functools import partial
@@ -53,6 +54,7 @@ def outlasting_gloo(collective):
 
 def peak_of(strategy):
     """The most memory in tensors, in models, with a validation between two rounds."""
+    gc.collect()  # or the profiler would subtract what an earlier run has left
     with torch.device("meta"):
         module = Deep()
     collectives = {name: outlasting_gloo(getattr(dist, name)) for name in COLLECTIVES if hasattr(dist, name)}
@@ -61,15 +63,20 @@ def peak_of(strategy):
     return max(accumulate(size for _, size in events_of(finished))) / sum(8 * p.numel() for p in module.parameters())
 
 
-@pytest.mark.parametrize(
-    ("strategy", "shards", "added"),
-    [(dopt.AllReduceSGD, 4, 0), (gossip, 2, 4), (diloco, 2, 4), (partial(diloco, compression="int4"), 2, 5.5)],
-    ids=["all-reduce", "gossip", "DiLoCo", "DiLoCo in int4"],
-)
-def test_a_process_holds_its_share_and_a_few_units(strategy, shards, added):
-    """Adam's weights, gradients and moments are four models."""
-    peaks = on_processes(4, partial(peak_of, strategy))
-    assert 4 / shards <= max(peaks) <= (4 + added) / shards + 6 / DEPTH
+# The strategy, its shards, and the models that it adds to Adam's four: the weights, the gradients and two moments.
+SHARES = {
+    "all-reduce": (dopt.AllReduceSGD, 4, 0),
+    "gossip": (gossip, 2, 4),
+    "DiLoCo": (diloco, 2, 4),
+    "DiLoCo in int4": (partial(diloco, compression="int4"), 2, 5.5),
+}
+
+
+@pytest.mark.timeout(300)
+def test_a_process_holds_its_share_and_a_few_units():
+    peaks = on_processes(4, lambda: {name: peak_of(case[0]) for name, case in SHARES.items()}, timeout=280)
+    for name, (_, shards, added) in SHARES.items():
+        assert 4 / shards <= max(each[name] for each in peaks) <= (4 + added) / shards + 6 / DEPTH, name
 
 
 def test_the_link_between_groups_carries_what_it_does_without_shards():

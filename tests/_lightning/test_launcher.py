@@ -31,7 +31,6 @@ except SIGTERMException:
 """
 
 
-@pytest.mark.timeout(300)
 def test_popen_runs_a_script_that_stops_resumes_and_exits_cleanly(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(ROOT)}

@@ -48,7 +48,6 @@ def files_in(folder):
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
-@pytest.mark.timeout(300)
 def test_a_wheel_and_a_git_url_give_the_same_package_which_runs_the_readme(tmp_path):
     source, site, from_git = tmp_path / "source", tmp_path / "site", tmp_path / "from_git"
     shutil.copytree(ROOT / "lightning_dopt", source / "lightning_dopt", ignore=shutil.ignore_patterns("__pycache__"))

@@ -72,7 +72,6 @@ SHARES = {
 }
 
 
-@pytest.mark.timeout(300)
 def test_a_process_holds_its_share_and_a_few_units():
     peaks = on_processes(4, lambda: {name: peak_of(case[0]) for name, case in SHARES.items()}, timeout=280)
     for name, (_, shards, added) in SHARES.items():
